@@ -55,8 +55,9 @@ def test_it_gives_its_tokens_on_the_cpu(pack):
 
 
 def test_it_gives_its_tokens_on_cuda(pack, cuda):
-    if not is_of_this_release(pack):
-        pytest.skip("the simulated driver runs only this release's plans and kernels")
+    """The simulated driver cannot run a cubin. It runs today's source of each kernel in the stored shape."""
+    if open_artifact(pack).manifest.backend["version"] != tensorrt_rtx.__version__:
+        pytest.skip("plans load only in the TensorRT that built them")
     assert_answers(pack, "cuda", pack)
 
 

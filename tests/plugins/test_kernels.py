@@ -44,6 +44,14 @@ def test_compiles_for_every_card_with_no_spill_or_warning(group, sizes):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+def test_every_atomic_in_shared_memory_is_a_native_one(group):
+    """Those on 64 bits or on floats become compare-and-swap loops."""
+    for plugin in {each.name: each for each in list(distinct_plugins(group))[::-1]}.values():
+        ptx = nvrtc.compile_kernel(plugin.source(), 89).ptx.decode()
+        assert set(re.findall(r"(?:atom|red)\.shared\S*\.(\w+)", ptx)) <= {"u32", "s32", "b32"}, plugin
+
+
+@pytest.mark.parametrize("group", GROUPS)
 def test_declarations_match_the_sources(group):
     for plugin in distinct_plugins(group):
         source = subprocess.check_output(["g++", "-E", "-P", "-xc++", "-"], input=plugin.source(), text=True)

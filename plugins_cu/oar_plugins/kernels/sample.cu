@@ -19,30 +19,42 @@ DEVICE unsigned rank_of(float x) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
+// A 64-bit sum in shared memory. A 64-bit atomic there is a compare-and-swap loop, and 32-bit ones are native.
+struct Bin {
+  unsigned low, high;
+
+  DEVICE void add(u64 weight) {
+    const unsigned before = atomicAdd(&low, unsigned(weight));
+    if (const unsigned carry = (before + weight) >> 32) atomicAdd(&high, carry);
+  }
+  DEVICE u64 total() const { return u64(high) << 32 | low; }
+};
+
 // The highest rank such that the logits at or above it weigh at least `needed(total weight)`.
 // Found a byte at a time, from histograms.
 template <class Weigh, class Needed>
 DEVICE unsigned cutoff(const float* row, Weigh weigh, Needed needed) {
-  __shared__ u64 bins[256], missing;
+  __shared__ Bin bins[256];
+  __shared__ u64 missing;
   __shared__ unsigned found;
   unsigned prefix = 0;
   for (int shift = 24; shift >= 0; shift -= 8) {
-    if (threadIdx.x < 256) bins[threadIdx.x] = 0;
+    if (threadIdx.x < 256) bins[threadIdx.x] = {};
     __syncthreads();
     for (int i = threadIdx.x; i < VOCAB; i += THREADS) {
       const unsigned rank = rank_of(row[i]);
       if (u64(rank ^ prefix) >> (shift + 8)) continue;
-      if (const u64 weight = weigh(row[i])) atomicAdd(bins + (rank >> shift & 255), weight);
+      if (const u64 weight = weigh(row[i])) bins[rank >> shift & 255].add(weight);
     }
     __syncthreads();
     if (threadIdx.x == 0) {
       if (shift == 24) {
         u64 total = 0;
-        for (int bin = 0; bin < 256; bin++) total += bins[bin];
+        for (int bin = 0; bin < 256; bin++) total += bins[bin].total();
         missing = needed(total);
       }
       int bin = 255;
-      while (bin > 0 && bins[bin] < missing) missing -= bins[bin--];
+      while (bin > 0 && bins[bin].total() < missing) missing -= bins[bin--].total();
       found = prefix | unsigned(bin) << shift;
     }
     __syncthreads();
