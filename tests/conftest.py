@@ -4,6 +4,7 @@ import os
 import shutil
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["OAR_STRICT_BUILD"] = "1"  # any warning from TensorRT fails a build
 
 import pytest
 from filelock import FileLock
@@ -23,7 +24,7 @@ SMALL = dict(dtype="fp32", max_context=1024, max_image_tokens=400, prefill_chunk
 
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no worker is left alone with it at the end."""
-    items.sort(key=lambda item: item.name != "test_every_stage_passes")
+    items.sort(key=lambda item: item.name != "test_every_stage_passes_on_a_host_with_no_tensorrt")
 
 
 @pytest.fixture(scope="session")

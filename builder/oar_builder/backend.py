@@ -1,5 +1,7 @@
 """TensorRT's builder, RTX or classic. No other module of the builder imports TensorRT."""
 
+import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from oar_runtime.errors import InputError
 
 from .build_log import BuildLog, parse_build_log
 from .errors import BuildError
+
+log = logging.getLogger("oar")
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,20 @@ class Backend:
         self.version: str = self.trt.__version__
         self.targets = _rtx_targets(targets) if name == "rtx" else _this_card(targets)
         self._logger = shared_logger(self.trt.ILogger)
+        self.allow_tf32 = True
+        self._strict = os.environ.get("OAR_STRICT_BUILD") == "1"
         self._complaints: list[str] = []
+        self._warned: set[str] = set()
         self._lines: list[str] = []
         self._builder: Any = None
 
     @contextmanager
-    def building(self) -> Iterator[None]:
-        """Everything that TensorRT logs in here is this backend's."""
-        self._logger.listener = self._hear
+    def building(self, *, exact: bool = False) -> Iterator[None]:
+        """The scope of one build, in which everything that TensorRT logs is this backend's.
+
+        Unless it is `exact`, float32 products may use TF32, as all of TensorRT-RTX's fused ones can.
+        """
+        self._logger.listener, self.allow_tf32 = self._hear, not exact
         try:
             self._builder = self.trt.Builder(self._logger)
             self.check("start")
@@ -63,7 +73,7 @@ class Backend:
         return self._builder.create_network(0 if flag is None else 1 << int(flag))
 
     def check(self, action: str, *, failed: bool = False) -> None:
-        """TensorRT reports some mistakes only in its log, so any warning fails the build."""
+        """Raises for any error logged since the last check, as TensorRT reports some mistakes only there."""
         if self._complaints or failed:
             first = self._complaints[0] if self._complaints else "no reason given"  # later ones mislead
             self._complaints = []
@@ -72,7 +82,7 @@ class Backend:
     def compile(self, network: Any, profiles: dict[str, list[tuple[int, ...]]], title: str) -> Plan:
         """`profiles` has the least, usual and largest shape of each dynamic input."""
         trt, config = self.trt, self._builder.create_builder_config()
-        config.clear_flag(trt.BuilderFlag.TF32)
+        (config.set_flag if self.allow_tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         config.max_aux_streams = 0
         if self.name == "rtx":
@@ -93,8 +103,15 @@ class Backend:
         return Plan(bytes(plan), parse_build_log(self._lines))
 
     def _hear(self, severity: Any, message: str) -> None:
-        serious = int(severity) <= int(self.trt.ILogger.WARNING)
-        (self._complaints if serious else self._lines).append(message)
+        """Classic TensorRT warns in ordinary builds, so a warning fails only a strict one."""
+        levels = self.trt.ILogger
+        if int(severity) <= int(levels.WARNING if self._strict else levels.ERROR):
+            self._complaints.append(message)
+        elif int(severity) > int(levels.WARNING):
+            self._lines.append(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            log.warning("TensorRT: %s", message)
 
 
 def _rtx_targets(targets: Sequence[int]) -> tuple[int, ...]:

@@ -28,6 +28,7 @@ from .prompt_check import check_tokens, template_warning
 from .publish import publish
 from .quantize import check_scheme
 from .rebuild import Recompilation
+from .self_test import define_self_test
 from .source import Source, locate
 
 log = logging.getLogger("oar")
@@ -164,7 +165,7 @@ class _Job:
             self.detector.write(folder / LAYOUT)
 
         limits, architectures = {}, backend.targets or nvrtc.ARCHITECTURES
-        with backend.building():
+        with backend.building(exact=self.dtype == "fp32" and not source.recipe.is_detector):
             self.report(f"Defining {source.recipe.name}")
             blueprint = Blueprint(backend, self.dtype, self.quantize)
             if source.recipe.is_detector:
@@ -178,6 +179,7 @@ class _Job:
                 chosen = model.limits(settings.max_context, settings.max_image_tokens, settings.prefill_chunk)
                 model.define(blueprint, chosen)
                 limits = asdict(chosen)
+            define_self_test(blueprint)
             compiler.write_weights(blueprint, folder, self.report)
             engines = compiler.compile_engines(blueprint, folder, self.report)
         compiler.compile_kernels(blueprint, folder, architectures, self.report)
@@ -204,7 +206,7 @@ class _Job:
             kernel_targets=list(architectures),
             buffers=blueprint.storage.buffers,
             engines=engines,
-            programs=compiler.finish_programs(blueprint, engines),
+            programs=compiler.finish_programs(blueprint, engines, blueprint.storage.weights),
             files=describe_files(folder),
         ).write(folder)
         if limits:

@@ -1,6 +1,6 @@
 """Compiles a blueprint's networks and kernels, and writes them and its weights into a folder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -86,10 +86,21 @@ def _converted(weight: Weight, spec: Spec) -> np.ndarray:
     return converted
 
 
-def finish_programs(blueprint: Blueprint, engines: dict[str, dict[str, Any]]) -> dict[str, Program]:
+def finish_programs(
+    blueprint: Blueprint, engines: dict[str, dict[str, Any]], weights: Container[str]
+) -> dict[str, Program]:
+    """The programs with their costs, as the build logs in `engines` tell them."""
+    matrices = {name: engine.network.matrices() for name, engine in blueprint.engines.items()}
     programs = {}
     for name, steps in blueprint.programs.items():
-        theirs = sum(len(engines[step.engine]["kernels"]) for step in steps if isinstance(step, RunEngine))
+        runs = [step for step in steps if isinstance(step, RunEngine)]
+        theirs = sum(len(engines[step.engine]["kernels"]) for step in runs)
         ours = sum(isinstance(step, LaunchKernel) for step in steps)
-        programs[name] = Program(tuple(steps), theirs + ours, blueprint.weight_bytes[name])
+        copied = 2 * sum(  # a copy is written, and then read
+            engines[step.engine]["copies"].get(f"in{index}", 0)
+            for step in runs
+            for index in matrices[step.engine]
+            if step.inputs[index].buffer in weights
+        )
+        programs[name] = Program(tuple(steps), theirs + ours, blueprint.weight_bytes[name] + copied, copied)
     return programs

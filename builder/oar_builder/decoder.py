@@ -9,7 +9,7 @@ import numpy as np
 from oar_runtime.config import Config
 
 from .checkpoint import Checkpoint
-from .nn import HeadNorms, Layer, Linear, RmsNorm, Rotary, SwiGlu, frequencies
+from .nn import HeadNorms, Layer, Linear, RmsNorm, Rotary, SwiGlu, embed, frequencies
 from .tensor import Tensor, concat
 from .weight import Weight
 
@@ -195,7 +195,7 @@ class Decoder:
         return self.config.rotary("rotary", positions, interleaved=self.interleaved_rotary)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return tokens.program.weight(self.embed_tokens).take(tokens)
+        return embed(self.embed_tokens, tokens)
 
     def __call__(
         self,

@@ -8,7 +8,7 @@ from oar_plugins.stepping import Propose, StageDraft
 from .blueprint import Blueprint
 from .cache import Cache
 from .decoder import DecoderLayer
-from .nn import Linear, RmsNorm
+from .nn import Linear, RmsNorm, embed
 from .program import ProgramBuilder
 from .tensor import Tensor, concat
 from .weight import Weight
@@ -28,7 +28,7 @@ class Mtp:
     normed_state: bool = False  # whether the next draft starts from this one's state after `norm`, or before
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return tokens.program.weight(self.embed_tokens).take(tokens)
+        return embed(self.embed_tokens, tokens)
 
     def mix(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self.eh_proj(concat([self.enorm(embeddings), self.hnorm(states)], -1))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,6 +32,12 @@ class Linear:
         weight = join(f"{name}.weight", [part.weight for part in parts])
         return cls(weight, join(f"{name}.bias", biases) if biases else None)
 
+    def with_padded_outputs(self) -> "Linear":
+        return replace(self, weight=self.weight.padded(0), bias=self.bias and self.bias.padded(0))
+
+    def with_padded_inputs(self) -> "Linear":
+        return replace(self, weight=self.weight.padded(1))
+
     def __call__(self, x: Tensor) -> Tensor:
         program = x.program
         if program.quantize:
@@ -46,7 +52,14 @@ class Linear:
 
         TensorRT fuses a cast into the end of a 16-bit product, but into no 8-bit one.
         """
-        return self(x.cast("fp32") if x.program.quantize else x).cast("fp32")
+        logits = self.with_padded_outputs()(x.cast("fp32") if x.program.quantize else x).cast("fp32")
+        vocab = self.weight.shape[0]
+        return logits if logits.shape[-1] == vocab else logits.narrow(-1, 0, vocab)
+
+
+def embed(table: Weight, tokens: Tensor) -> Tensor:
+    """The tokens' rows of an embedding table. It is padded as a head is, so that a tied one is held once."""
+    return tokens.program.weight(table.padded(0)).take(tokens)
 
 
 class RmsNorm:
@@ -102,12 +115,14 @@ class SwiGlu:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate.with_padded_outputs(), self.up.with_padded_outputs()
+        down = self.down.with_padded_inputs()
         if not x.program.quantize:
-            return self.down(self.gate(x).silu() * self.up(x))
+            return down(gate(x).silu() * up(x))
         # Given two 8-bit weights for one input, TensorRT would widen and join them on every call.
-        both = Linear.joined(f"{self.gate.weight.name}.and_up", [self.gate, self.up])
-        gate, up = both(x).split([self.gate.weight.shape[0]] * 2)
-        return self.down(gate.silu() * up)
+        both = Linear.joined(f"{gate.weight.name}.and_up", [gate, up])
+        gates, ups = both(x).split([gate.weight.shape[0]] * 2)
+        return down(gates.silu() * ups)
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Recompilation:
             (folder / LAYOUT).mkdir()
             replace(self, artifact=detector).write(folder / LAYOUT)
 
-        with backend.building():
+        with backend.building(exact=manifest.exact):
             blueprint = self._blueprint()
             engines = compiler.compile_engines(blueprint, folder, self.report)
         architectures = backend.targets or nvrtc.ARCHITECTURES
@@ -119,7 +119,7 @@ class Recompilation:
             cuda=nvrtc.version(),
             kernel_targets=list(architectures),
             engines=engines,
-            programs=compiler.finish_programs(blueprint, engines),
+            programs=compiler.finish_programs(blueprint, engines, artifact.weights),
             files=describe_files(folder),
         ).write(folder)
 
@@ -128,7 +128,7 @@ class Recompilation:
         blueprint = Blueprint(self.backend, self.artifact.manifest.dtype)
         for name, program in self.artifact.manifest.programs.items():
             blueprint.programs[name] = steps = list(map(_with_installed_kernel, program.steps))
-            blueprint.weight_bytes[name] = program.weight_bytes
+            blueprint.weight_bytes[name] = program.weight_bytes - program.copied_bytes
             for step in steps:
                 if isinstance(step, LaunchKernel):
                     self._check_arguments(step)

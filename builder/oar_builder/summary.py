@@ -21,6 +21,7 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
         programs[name] = {
             "launches": program.launches,
             "weight_bytes": program.weight_bytes,
+            "copied_bytes": program.copied_bytes,
             "graphed": program.static,
             "kernels": dict(kernels),
         }

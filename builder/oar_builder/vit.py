@@ -32,7 +32,7 @@ class Mlp:
         return cls(up, activation, down)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        return self.down.with_padded_inputs()(self.activation(self.up.with_padded_outputs()(x)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,16 @@ class VitLayer:
         return [(queries.cast("fp32") * scale).cast(qkv.dtype), keys, values]
 
 
+class PixelLinear(Linear):
+    """A Linear over a patch's pixels, whose count (588 for 14 x 14) is padded to a width that suits TensorRT."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        padded = Linear(self.weight, self.bias).with_padded_inputs()
+        if extra := padded.weight.shape[1] - x.shape[-1]:  # these meet zeros, so any finite values will do
+            x = concat([x, x.narrow(-1, 0, extra)], -1)
+        return padded(x)
+
+
 @dataclass(frozen=True)
 class PatchEmbedding:
     """From the `pixels` of `patch_inputs` to [patches, width]."""
@@ -102,7 +112,7 @@ class PatchEmbedding:
     ) -> "PatchEmbedding":
         """`frames` is the length of the kernel's time axis, if it has one."""
         kernel = checkpoint.take(f"{name}.weight", width, 3, *([frames] if frames else []), patch, patch)
-        linear = Linear(kernel.flatten(), checkpoint.take(f"{name}.bias", width) if bias else None)
+        linear = PixelLinear(kernel.flatten(), checkpoint.take(f"{name}.bias", width) if bias else None)
         return cls(Normalize(checkpoint.preprocessor), linear, frames)
 
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -121,7 +131,7 @@ def square_blocks(grid: Tensor, across: int, size: int, channels: int) -> Tensor
 def tile_embedding(checkpoint: Checkpoint, name: str, width: int, patch: int) -> Linear:
     """The convolution that embeds a tile's patches, for the rows that `square_blocks` makes of its pixels."""
     kernel = checkpoint.take(f"{name}.weight", width, 3, patch, patch)
-    return Linear(kernel.permute(0, 2, 3, 1).flatten(), checkpoint.take(f"{name}.bias", width))
+    return PixelLinear(kernel.permute(0, 2, 3, 1).flatten(), checkpoint.take(f"{name}.bias", width))
 
 
 def quick_gelu(x: Tensor) -> Tensor:

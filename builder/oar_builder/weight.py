@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+# TensorRT copies a matrix of odd width on every call, and has its fastest kernels for rows of whole 16 bytes.
+WIDTH_MULTIPLE = 16
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -26,6 +29,16 @@ class Weight:
     def permute(self, *order: int) -> "Weight":
         shape = tuple(self.shape[axis] for axis in order)
         return replace(self, shape=shape, load=lambda: self.load().transpose(order))
+
+    def padded(self, axis: int) -> "Weight":
+        """This weight with zeros after it along `axis`, up to a width that WIDTH_MULTIPLE divides."""
+        extra = [-size % WIDTH_MULTIPLE if i == axis else 0 for i, size in enumerate(self.shape)]
+        if not any(extra):
+            return self
+        shape = tuple(size + more for size, more in zip(self.shape, extra, strict=True))
+        return Weight(
+            f"{self.name}.padded", shape, lambda: np.pad(self.load(), [(0, n) for n in extra]), self.dtype
+        )
 
     def halves(self) -> tuple["Weight", "Weight"]:
         half = self.shape[0] // 2

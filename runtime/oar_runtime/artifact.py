@@ -35,10 +35,15 @@ class Manifest:
     cuda: int  # the version of NVRTC
     kernel_targets: list[int]
     buffers: dict[str, Spec]
-    engines: dict[str, dict[str, Any]]  # scratch_bytes, constant_bytes, kernels
+    engines: dict[str, dict[str, Any]]  # scratch_bytes, constant_bytes, kernels, copies
     programs: dict[str, Program]
     files: dict[str, dict[str, Any]]  # bytes, sha256
     quantize: str | None = None  # int8 or fp8, for the weights of the decoder, its head and its draft
+
+    @property
+    def exact(self) -> bool:
+        """Whether float32 products must keep all their bits: in a model built as fp32, but not in a detector."""
+        return self.dtype == "fp32" and "max_context" in self.limits
 
     def to_json(self) -> dict[str, Any]:
         programs = {name: program.to_json() for name, program in self.programs.items()}

@@ -38,6 +38,16 @@ class Network:
                     found.pop(source, None)
         return found
 
+    def matrices(self) -> set[int]:
+        """The inputs that are a product's second operand, as they are or after widening and reshaping."""
+        found = set()
+        for node in (node for node in self.nodes if node["op"] == "matmul"):
+            source = node["inputs"][1]
+            while self.nodes[source]["op"] in ("cast", "dequantize", "elementwise", "shuffle"):
+                source = self.nodes[source]["inputs"][0]
+            found.add(source)
+        return found & set(range(len(self.inputs)))
+
     def to_bytes(self) -> bytes:
         """A safetensors file, with the nodes as JSON in its metadata."""
         text = json.dumps({"nodes": self.nodes, "outputs": self.outputs}, separators=(",", ":"))

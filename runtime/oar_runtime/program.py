@@ -11,6 +11,7 @@ from oar_plugins.dtypes import nbytes
 ALIGNMENT = 256  # bytes; TensorRT demands it of every address that it is given
 POOLS = (".keys", ".values")  # how the names of the cache's buffers end
 STATES = ".states"  # and those of recurrent state, which an artifact declares for one lane
+SELF_TEST = "self_test"  # the program that tries TensorRT's float32 products, and its buffers' prefix
 
 Dims = Mapping[str, int]
 
@@ -87,6 +88,7 @@ class Program:
     steps: tuple[Step, ...]
     launches: int  # GPU kernels in one run: those in TensorRT's build log, and ours
     weight_bytes: int  # read by one run at its largest size
+    copied_bytes: int = 0  # the part of those that TensorRT spends on copying or widening weights
 
     @property
     def static(self) -> bool:
@@ -96,11 +98,12 @@ class Program:
 
     def to_json(self) -> dict[str, Any]:
         steps = [_step_to_json(step) for step in self.steps]
-        return {"launches": self.launches, "weight_bytes": self.weight_bytes, "steps": steps}
+        return {**vars(self), "steps": steps}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
-        return cls(tuple(map(_step_from_json, data["steps"])), data["launches"], data["weight_bytes"])
+        steps = tuple(map(_step_from_json, data["steps"]))
+        return cls(steps, data["launches"], data["weight_bytes"], data.get("copied_bytes", 0))
 
 
 def _step_to_json(step: Step) -> dict[str, Any]:

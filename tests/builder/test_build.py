@@ -74,7 +74,9 @@ def test_build_inspect_and_verify(model, out):
     read = [
         name for name in shapes if not any(part in name for part in ("visual", "layers.3.", "embed_tokens"))
     ]
-    assert decode["weight_bytes"] == 2 * sum(np.prod(shapes[name]) for name in read) + 2 * 72 + 3 * 2 * 16 * 4
+    padding = (352 - 347) * 72 + 3 * 3 * (112 - 104) * 72  # of the head, and of each layer's MLP
+    matrices = sum(np.prod(shapes[name]) for name in read) + padding
+    assert decode["weight_bytes"] == 2 * matrices + 2 * 72 + 3 * 2 * 16 * 4
     assert "decode" in oar_build("inspect", out).stdout
 
     assert oar_build("verify", out).exit_code == 0

@@ -18,8 +18,8 @@ STEPS = ("decode", "verify_4", "verify", "lanes")
 SCHEMES = ["int8", pytest.param("fp8", marks=pytest.mark.slow)]
 # Launches and weight bytes in bf16, and then with 8-bit weights.
 PROGRAMS = {
-    "vision": ((249, 869_381_120), (249, 869_381_120)),
-    "prefill": ((164, 985_336_832), (180, 495_127_552)),
+    "vision": ((249, 869_397_504), (249, 869_397_504)),
+    "prefill": ((164, 985_336_832), (180, 696_454_144)),
     "head": ((5, 182_452_224), (6, 91_463_680)),
     "decode": ((136, 1_164_130_304), (136, 582_932_480)),
     "verify_4": ((136, 1_164_164_096), (136, 582_966_272)),
@@ -52,7 +52,9 @@ def test_each_programs_launches_and_bytes(inspected):
 
 
 def test_each_programs_launches_and_bytes_in_int8(inspected):
-    assert costs(inspected(quantize="int8")) == {name: narrow for name, (_, narrow) in PROGRAMS.items()}
+    assert costs(inspected(quantize="int8")) == {name: narrow for name, (_, narrow) in PROGRAMS.items()} | {
+        "self_test": (1, 4352)
+    }
 
 
 def test_a_step_reads_the_checkpoints_decoder_once_and_one_row_of_each_table(inspected):

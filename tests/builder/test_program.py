@@ -1,5 +1,7 @@
 """Cutting, sharing and the checks on a recipe, with the real TensorRT builder."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ import torch
 from oar_builder import tensor
 from oar_builder.backend import Backend
 from oar_builder.blueprint import Blueprint
+from oar_builder.compile import compile_engine, finish_programs
 from oar_builder.errors import BuildError
+from oar_builder.nn import Linear
 from oar_builder.tower import Tower, define_vision
 from oar_builder.weight import Weight
 from oar_plugins import Argmax
@@ -124,15 +128,49 @@ def test_a_kernel_refuses_the_wrong_shape(blueprint):
         computed(blueprint, lambda x: x.program.call(Argmax(6, 41), x), X)
 
 
-def test_a_tensorrt_warning_fails_the_build(blueprint):
+def compile_with_a_warning(blueprint):
     def with_an_unused_input(x, unused):
         x.program.handle(unused)
         return x + 1
 
     computed(blueprint, with_an_unused_input, X, X)
     (engine,) = blueprint.engines.values()
+    return [blueprint.backend.compile(engine.segment.network, {}, "test") for _ in range(2)]
+
+
+def test_a_tensorrt_warning_fails_a_strict_build(blueprint):
     with pytest.raises(BuildError, match=r"TensorRT objected.*(?i:unused)"):
-        blueprint.backend.compile(engine.segment.network, {}, "test")
+        compile_with_a_warning(blueprint)
+
+
+def test_a_users_build_shows_a_warning_once_and_goes_on_but_stops_at_an_error(monkeypatch, caplog):
+    monkeypatch.delenv("OAR_STRICT_BUILD")
+    backend = Backend("rtx", [89])
+    with backend.building():
+        assert all(plan.data for plan in compile_with_a_warning(Blueprint(backend, "fp32")))
+        assert len(caplog.messages) == len(set(caplog.messages)) and "unused" in caplog.text.lower()
+        with pytest.raises(BuildError, match="add_matrix_multiply"):
+            computed(Blueprint(backend, "fp32"), lambda x: x.matmul(x), X)
+
+
+@pytest.mark.parametrize(("quantize", "item_bytes"), [(None, 2), ("int8", 4)])
+def test_a_copied_weight_is_counted_and_padding_avoids_the_copy(blueprint, quantize, item_bytes):
+    blueprint = Blueprint(blueprint.backend, "bf16", quantize)
+    blueprint.storage.declare("x", "bf16", 16, 256)
+    blueprint.storage.declare("y", "fp32", 16, 1001)
+    head = Linear(Weight("head", (1001, 256), None))
+    with blueprint.program("as stored") as program:
+        x = program.read("x")
+        program.write(head(x.cast("fp32") if quantize else x).cast("fp32"), "y")
+    with blueprint.program("padded") as program:
+        program.write(head.logits(program.read("x")), "y")
+    engines = {
+        name: asdict(compile_engine(blueprint.backend, engine).log)
+        for name, engine in blueprint.engines.items()
+    }
+    stored, padded = finish_programs(blueprint, engines, blueprint.storage.weights).values()
+    assert (stored.copied_bytes, padded.copied_bytes) == (2 * 1001 * 256 * item_bytes, 0)
+    assert stored.weight_bytes == blueprint.weight_bytes["as stored"] + stored.copied_bytes
 
 
 class Doubling(Tower):

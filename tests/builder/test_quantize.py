@@ -136,7 +136,8 @@ def test_the_cpu_device_widens_each_weight_once(artifact, monkeypatch):
     with Engine.load(folder, "cpu") as engine:
         for _ in range(2):
             engine.generate(IMAGE, max_new_tokens=8, speculation="mtp")
-    assert len(widened) == sum(spec.dtype == "int8" for spec in Artifact.open(folder).specs.values())
+    codes = {name for name, spec in Artifact.open(folder).specs.items() if spec.dtype == "int8"}
+    assert len(widened) == len(codes - {"self_test.weight.int8"})
 
 
 def test_it_is_in_the_key_the_summary_and_the_build_command(artifact):

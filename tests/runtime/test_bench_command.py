@@ -143,7 +143,8 @@ def test_on_the_simulated_driver_with_a_range_around_each_program(bench, folder,
     planned = Artifact.open(folder).device_memory.total
     assert 0.9 * planned < report["peak_device_bytes"] < 1.1 * planned
     assert report["runs"][0]["tokens"] == 3
-    assert {"vision", "prefill", "head", "decode"} <= set(entered) and entered.count("vision") == 2
+    assert {"vision", "prefill", "head", "decode"} <= set(entered)
+    assert entered.count("vision") == 3  # at load, in the first request, and in the one that is timed
 
 
 def test_without_nvtx_a_range_is_nothing(monkeypatch):

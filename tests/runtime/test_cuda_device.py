@@ -112,9 +112,9 @@ def test_a_graph_is_dropped_with_its_storage_and_captured_again(folder, expected
         graphs = cuda.leaks()["executable"]
         with engine._device.active():
             engine._device.replace("logits")
-        assert cuda.leaks()["executable"] == 2 < graphs  # only the draft programs do not use it
+        assert cuda.leaks()["executable"] == 3 < graphs  # only the drafts and the self-test do not use it
         assert read(engine) == expected
-        assert cuda.leaks()["executable"] == 4
+        assert cuda.leaks()["executable"] == 5
 
 
 def test_the_runtime_cache_is_kept_between_runs_and_may_be_damaged(folder, cuda, tmp_path, monkeypatch):

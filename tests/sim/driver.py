@@ -13,6 +13,8 @@ import numpy as np
 from cuda.bindings.driver import CUresult
 
 from oar_plugins import nvrtc
+from oar_runtime.artifact import Artifact
+from oar_runtime.program import LaunchKernel
 
 from . import host
 from .memory import Fault, Memory
@@ -71,14 +73,24 @@ class Driver:
         self._resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(self._resolve)
         put(ctypes.addressof(ctypes.c_void_p.in_dll(self._library, "resolve")), _address(self._resolver))
 
-        compile_kernel = nvrtc.compile_kernel
+        # Cubins are opaque, so note what each was made from as it is compiled, or read from an artifact.
+        compile_kernel, read_kernel = nvrtc.compile_kernel, Artifact.kernel
 
         def compile_and_remember(source, architecture):
             compiled = compile_kernel(source, architecture)
             self.images |= {compiled.cubin: (source, architecture), compiled.ptx: (source, None)}
             return compiled
 
-        nvrtc.compile_kernel = compile_and_remember
+        def read_and_remember(artifact, name, architecture):
+            steps = (step for program in artifact.manifest.programs.values() for step in program.steps)
+            plugin = next(
+                step.plugin for step in steps if isinstance(step, LaunchKernel) and step.kernel == name
+            )
+            data = read_kernel(artifact, name, architecture)
+            self.images[data] = (plugin.source(), architecture)
+            return data
+
+        nvrtc.compile_kernel, Artifact.kernel = compile_and_remember, read_and_remember
 
     def reset(self, card):
         self.card, self.backwards = card, False

@@ -5,7 +5,6 @@ and enforces the rules in NVIDIA's headers. The builder is the real one.
 """
 
 import hashlib
-import itertools
 import types
 import weakref
 
@@ -15,7 +14,6 @@ import tensorrt_rtx as trt
 from oar_plugins.dtypes import DTYPES, nbytes
 from oar_runtime.artifact import Artifact
 from oar_runtime.devices.cpu.interpreter import Interpreter
-from oar_runtime.program import LaunchKernel
 
 from .memory import POISON, Fault
 
@@ -45,22 +43,15 @@ def install(simulated):
     global driver
     driver = simulated
     trt.Runtime = Runtime
-    read_plan, read_kernel = Artifact.plan, Artifact.kernel
+    read_plan = Artifact.plan
 
-    # Plans and cubins are opaque, so note what each was made from as the runtime reads it.
     def plan(artifact, engine):
+        """Plans are opaque, so note what each was made from as the runtime reads it."""
         data = read_plan(artifact, engine)
         PLANS[_digest(data)] = (artifact.network(engine), artifact.manifest.engines[engine]["scratch_bytes"])
         return data
 
-    def kernel(artifact, name, architecture):
-        steps = (step for program in artifact.manifest.programs.values() for step in program.steps)
-        plugin = next(step.plugin for step in steps if isinstance(step, LaunchKernel) and step.kernel == name)
-        data = read_kernel(artifact, name, architecture)
-        driver.images[data] = (plugin.source(), architecture)
-        return data
-
-    Artifact.plan, Artifact.kernel = plan, kernel
+    Artifact.plan = plan
 
 
 def _digest(plan):
@@ -179,7 +170,11 @@ class ICudaEngine(_Owned):
         if cache is None:
             return IExecutionContext(self)
         cache._compiled.add(self._name)
-        return IExecutionContext(self, cache)
+        context = IExecutionContext(self, cache)
+        strategies = trt.DynamicShapesKernelSpecializationStrategy
+        if config.dynamic_shapes_kernel_specialization_strategy == strategies.EAGER:
+            context._specialized = set()
+        return context
 
 
 class IExecutionContext(_Owned):
@@ -194,6 +189,8 @@ class IExecutionContext(_Owned):
         self._outputs = {f"out{i}": network.nodes[node] for i, node in enumerate(network.outputs)}
         self._shapes = {name: tuple(node["shape"]) for name, node in self._inputs.items()}
         self._addresses, self._scratch, self._warm = {}, None, False
+        self._has_run = False
+        self._specialized = None  # the shapes that it has compiled for, if it does so
 
     def set_input_shape(self, name, shape):
         node = self._inputs[name]
@@ -239,6 +236,12 @@ class IExecutionContext(_Owned):
             if driver.captures[stream] is None:
                 return False
         self._warm = True
+        if self._specialized is not None:
+            driver.calls["specialize"] += (shapes := tuple(self._shapes.values())) not in self._specialized
+            driver.calls["run specialized"] += 1
+            self._specialized.add(shapes)
+        driver.calls["first run"] += not self._has_run
+        self._has_run = True
         work = _Run(weakref.ref(self), dict(self._shapes), dict(self._addresses), self._scratch)
         driver.enqueue(stream, work)
         return True
@@ -261,10 +264,13 @@ class _Run:
             results = context._interpreter(inputs)
             pairs = zip(context._outputs.items(), results, strict=True)
             outputs = [self._array(name, node["dtype"], result.shape) for (name, node), result in pairs]
-            for a, b in itertools.chain(
-                itertools.product(outputs, inputs), itertools.combinations(outputs, 2)
-            ):
-                _require(not np.may_share_memory(a, b), "an output overlaps another tensor")
+            spans = [  # a tensor with no elements still has an address
+                (self.addresses[name], self.addresses[name] + max(array.nbytes, 1))
+                for name, array in zip([*context._outputs, *context._inputs], outputs + inputs, strict=True)
+            ]
+            for i, (start, end) in enumerate(spans[: len(outputs)]):
+                apart = all(end <= other or other_end <= start for other, other_end in spans[i + 1 :])
+                _require(apart, "an output overlaps another tensor")
             for output, result in zip(outputs, results, strict=True):
                 output[...] = result
 

@@ -27,7 +27,7 @@ def compiling_once(folder):
 
     plans = kept(
         compile.compile_engine,
-        lambda backend, engine: (backend.name, backend.targets, engine.network.digest()),
+        lambda backend, engine: (backend.name, backend.targets, backend.allow_tf32, engine.network.digest()),
     )
     kernels = kept(nvrtc.compile_kernel, lambda *arguments: arguments)
     with (

@@ -102,7 +102,7 @@ class Decoder:
         """The queries, best first, and the pixel that each came from."""
         _, inside = memory.anchors()
         candidates = self.enc_norm(self.enc_output(memory.rows * inside))
-        _, pixels = self.enc_score_head(candidates).reduce("MAX").reshape(1, -1).top_k(self.queries)
+        _, pixels = self.enc_score_head.logits(candidates).reduce("MAX").reshape(1, -1).top_k(self.queries)
         pixels = pixels.reshape(-1)
         return candidates.take(pixels), pixels
 

@@ -77,7 +77,7 @@ class DocLayoutV2(DocLayout):
         anchors, _ = memory.anchors()
         boxes = (self.decoder.enc_bbox_head(x) + x.lift(anchors).take(pixels)).sigmoid()
         x, boxes = self.decoder.refine(x, boxes, memory, self.bbox_embed)
-        logits, boxes = self.class_embed(x), to_corners(boxes)
+        logits, boxes = self.class_embed.logits(x), to_corners(boxes)
 
         best, classes = (column.reshape(-1) for column in logits.top_k(1))
         kept = best.lift(0).where(best.sigmoid() < x.program.read("thresholds").take(classes), 1)
@@ -106,7 +106,7 @@ class DocLayoutV3(DocLayout):
         boxes = logit(enclosing_boxes(self.masks(self.norm(x), detail, levels))).sigmoid()  # off 0 and 1
         x, boxes = decoder.refine(x, boxes, memory, [decoder.enc_bbox_head] * len(decoder.layers))
         x = self.norm(x)
-        scores = decoder.enc_score_head(x).sigmoid()
+        scores = decoder.enc_score_head.logits(x).sigmoid()
         return Detections(scores, to_corners(boxes), self.pointer(self.order_head(x)))
 
 

@@ -20,7 +20,7 @@ class StepBytes:
         programs, specs = artifact.manifest.programs, artifact.specs
         program = programs.get("decode") or programs["denoise"]
         lookups = functools.cache(lambda engine: artifact.network(engine).lookups())
-        weights, cache = program.weight_bytes, 0
+        weights, cache = program.weight_bytes - program.copied_bytes, 0
         for step in program.steps:
             if isinstance(step, LaunchKernel):
                 for param, view in zip(step.plugin.params, step.args, strict=True):

@@ -32,6 +32,10 @@ class DiffusionLane(Lane):
         super().sit(alone=alone)
         self._write("history", np.full(kernel.rows, kernel.mask_token), len(self.tokens))
 
+    def first_chunk_rows(self, tokens: int) -> int:
+        """No padding: its mask is written for the real rows alone."""
+        return tokens
+
     def chunks(self, size: int) -> Iterator[range]:
         """Blocks are counted back from the prompt's end, and no chunk may cut through one."""
         block, length = unmask_kernel(self.device).rows, len(self.tokens)

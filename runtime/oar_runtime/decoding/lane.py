@@ -89,6 +89,10 @@ class Lane:
         length = len(self.tokens)
         return (range(first, min(first + size, length)) for first in range(0, length, size))
 
+    def first_chunk_rows(self, tokens: int) -> int:
+        """The rows of cache that prefill writes for a first chunk of so many tokens."""
+        return self.device.padded_rows(tokens)
+
     def prefill(self) -> Iterator[int]:
         """Caches all its tokens a chunk at a time, pausing after each with the number done."""
         device, length = self.device, len(self.tokens)
@@ -96,14 +100,17 @@ class Lane:
         ring = device.buffers["features"].shape[0] if "features" in device.buffers else 1
         image_rows = np.pad(self.prompt.image_rows, (0, length - len(self.prompt.ids)), constant_values=-1)
         for slots in self.chunks(chunk):
-            past, rows = slots.start, len(slots)
-            device.write("prefill.tokens", np.array(self.tokens[past : past + rows]))
+            past, rows = slots.start, len(slots) if slots.start else self.first_chunk_rows(len(slots))
+            padding = (0, rows - len(slots))  # no real row sees these, and later tokens overwrite them
+            device.write("prefill.tokens", np.pad(self.tokens[past : slots.stop], padding))
             device.write("prefill.positions", self.positions(np.arange(past, past + rows)))
-            device.write("prefill.image_rows", image_rows[past : past + rows])
-            device.write("prefill.last", np.array([rows - 1]))
+            device.write(
+                "prefill.image_rows", np.pad(image_rows[past : slots.stop], padding, constant_values=-1)
+            )
+            device.write("prefill.last", np.array([len(slots) - 1]))
             device.write("prefill.past", np.array([past]))
             device.run("prefill", rows=rows, start=start, past=past, end=start + past, ring_at=past % ring)
-            yield past + rows
+            yield slots.stop
 
     def resume(self) -> None:
         """Caches its tokens after a shared prefix, which prefill cannot read, as drafts whose verdict is dropped."""

@@ -19,12 +19,12 @@ class Pool:
         return job.borrowable if job.lender in self.holders else 0
 
     def base_for(self, job: Job) -> int | None:
-        return place(self.rows, self._taken(), _needs(job) - self.shared(job))
+        return place(self.rows, self._taken(), _needs(job, prefills=not self.shared(job)) - self.shared(job))
 
     def fits_with_branches(self, job: Job, lanes: int) -> bool:
         """Whether it would leave the room that branches need to run together."""
         for_branches = lanes * min(HEADROOM, job.request.options.max_new_tokens)
-        return sum(self._taken().values()) + _needs(job) + for_branches <= self.rows
+        return sum(self._taken().values()) + _needs(job, prefills=True) + for_branches <= self.rows
 
     def after(self, job: Job) -> Job | None:
         later = (other for other in self.holders if other.lane.base > job.lane.base)
@@ -37,17 +37,19 @@ class Pool:
 
     def _taken(self) -> dict[int, int]:
         return {
-            job.lane.base: min(self.span(job), _needs(job)) - int(job.lane.state["shared"])
+            job.lane.base: min(self.span(job), _needs(job, prefills=False)) - int(job.lane.state["shared"])
             for job in self.holders
         }
 
 
-def _needs(job: Job) -> int:
+def _needs(job: Job, *, prefills: bool) -> int:
+    """The slots that it must have room for. One that `prefills` needs them for its padding too."""
     length = len(job.lane.tokens)
     if not job.decoding:
         return length
     doubled = length - job.borrowable if job.lender else 0  # so that a long branch seldom has to move
-    return job.limit if job.reserve_all else min(job.limit, length + max(HEADROOM, doubled))
+    wanted = job.limit if job.reserve_all else min(job.limit, length + max(HEADROOM, doubled))
+    return max(wanted, job.lane.first_chunk_rows(length)) if prefills else wanted
 
 
 def place(pool: int, taken: Mapping[int, int], rows: int) -> int | None:

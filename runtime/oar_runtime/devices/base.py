@@ -40,6 +40,10 @@ class Device(ABC):
         """Wraps every use of the device, on whichever thread."""
         return nullcontext()
 
+    def padded_rows(self, rows: int) -> int:
+        """The rows that a prompt's first chunk runs as, on a device that is faster at a few fixed sizes."""
+        return rows
+
     @abstractmethod
     def write(self, buffer: str, rows: np.ndarray, at: int = 0) -> None:
         """The caller may reuse `rows` as soon as this returns."""

@@ -10,10 +10,11 @@ from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact, aligned
 from ...errors import DeviceError
-from ...program import Copy, Dims, LaunchKernel, RunEngine, View, views
+from ...program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, View, views
 from ..base import MOST_LANES, Device
-from . import suitability
+from . import buckets, suitability
 from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_card
+from .float32 import check_float32
 from .ranges import named_range
 from .tensorrt import Context, Plans
 
@@ -36,7 +37,8 @@ class CudaDevice(Device):
         self._plans = Plans(artifact, card)
         self._places: dict[str, tuple[Allocation, int]] = {}  # by buffer or weight, with the byte offset
         self._functions: dict[str, Any] = {}
-        self._contexts: dict[tuple[str, int], Context] = {}  # by program and step
+        self._contexts: dict[tuple[str, int, bool], Context] = {}  # by program, step, and whether for buckets
+        self._buckets: dict[str, list[Dims]] = {}  # by program
         self._graphs: dict[str, Graph] = {}
         self._ranges = {name: named_range(name) for name in self.programs}
         self._static = [name for name, program in self.programs.items() if program.static]
@@ -51,6 +53,10 @@ class CudaDevice(Device):
 
     def active(self) -> AbstractContextManager[None]:
         return self._gpu.active()
+
+    def padded_rows(self, rows: int) -> int:
+        sizes = [dims["rows"] for dims in self._buckets.get("prefill", ()) if not dims["past"]]
+        return min((size for size in sizes if size >= rows), default=rows)
 
     def write(self, buffer: str, rows: np.ndarray, at: int = 0) -> None:
         spec = self.buffers[buffer]
@@ -102,6 +108,8 @@ class CudaDevice(Device):
         self._fit_lanes(lanes)
         self._specs = artifact.specs | self.buffers
         self._scratch = gpu.allocate(aligned(max(self._plans.load(), 1)))
+        # An input with no rows would otherwise lie at an output's address, which TensorRT forbids.
+        self._empty = gpu.allocate(ALIGNMENT)
         for buffer in self.buffers:
             self._allocate(buffer)
         weights, offset = gpu.allocate(artifact.device_memory.weights), 0
@@ -114,14 +122,34 @@ class CudaDevice(Device):
         for name, program in self.programs.items():
             for index, step in enumerate(program.steps):
                 if isinstance(step, RunEngine):
-                    self._contexts[name, index] = self._plans.context(step.engine)
+                    self._contexts[name, index, False] = self._plans.context(step.engine)
                 elif isinstance(step, LaunchKernel) and step.kernel not in self._functions:
                     image = artifact.kernel(step.kernel, architecture)
                     self._functions[step.kernel] = gpu.load(image, step.plugin.name)
         for name in self._static:
             self.run(name)  # harmless: zeroed buffers hold an idle sequence
+        for name in self.programs:
+            if name not in self._static:
+                self._warm_up(name)
+        check_float32(self)
+        for buffer in self.buffers:
+            gpu.zero(self._places[buffer][0])
         self.wait()
         self._plans.save_cache()
+
+    def _warm_up(self, name: str) -> None:
+        """Runs a program of varying size on its generic kernels, and then at each bucket's size."""
+        program = self.programs[name]
+        profile = buckets.profiles(self.artifact, program)
+        smallest = buckets.smallest(program, profile)
+        sizes = buckets.buckets(program, profile) if self._plans.takes_buckets else []
+        self.run(name, **smallest)
+        for index, step in enumerate(program.steps if sizes else ()):
+            if isinstance(step, RunEngine):
+                self._contexts[name, index, True] = self._plans.context(step.engine, for_buckets=True)
+        self._buckets[name] = sizes
+        for dims in sizes:
+            self.run(name, **{**smallest, **dims, "end": dims.get("past", 0)})
 
     def _fit_lanes(self, wanted: int | None) -> None:
         """Left to choose, it takes at most half of the memory that one lane would leave free."""
@@ -150,10 +178,11 @@ class CudaDevice(Device):
         return allocation.address + offset + span.start * spec.row_bytes
 
     def _enqueue(self, program: str, dims: Dims) -> None:
+        in_bucket = any(bucket.items() <= dims.items() for bucket in self._buckets.get(program, ()))
         for index, step in enumerate(self.programs[program].steps):
             match step:
                 case RunEngine():
-                    self._enqueue_engine(self._contexts[program, index], step, dims)
+                    self._enqueue_engine(self._contexts[program, index, in_bucket], step, dims)
                 case LaunchKernel():
                     addresses = [self._address(view, dims) for view in step.args]
                     self._gpu.launch(self._functions[step.kernel], step, addresses)
@@ -166,7 +195,8 @@ class CudaDevice(Device):
         for i, view in enumerate(step.inputs):
             row_shape = self._specs[view.buffer].shape[1:]
             shape = (dims[view.rows], *row_shape) if isinstance(view.rows, str) else None
-            context.bind(f"in{i}", self._address(view, dims), shape)
+            address = self._empty.address if shape and not shape[0] else self._address(view, dims)
+            context.bind(f"in{i}", address, shape)
         for i, view in enumerate(step.outputs):
             context.bind(f"out{i}", self._address(view, dims))
         context.enqueue(self._scratch.address, self._scratch.size, int(self._gpu.stream))
@@ -174,7 +204,7 @@ class CudaDevice(Device):
     def _capture(self, program: str) -> None:
         steps = self.programs[program].steps
         storage = {self._places[view.buffer][0] for step in steps for view in views(step)} | {self._scratch}
-        contexts = [context for (owner, _), context in self._contexts.items() if owner == program]
+        contexts = [context for (owner, *_), context in self._contexts.items() if owner == program]
         self.wait()  # a failure of the warm-up is a real one, and must not pass for a refused capture
         try:
             if not all(context.capturable(int(self._gpu.stream)) for context in contexts):

@@ -83,11 +83,21 @@ class Plans:
         self._runtime: Any = None
         self._cache: Any = None
         self._engines: dict[str, Any] = {}
-        self._configs: dict[str, Any] = {}
+        self._configs: dict[tuple[str, str], Any] = {}
+        self._specialize = os.environ.get("OAR_SPECIALIZE", "buckets").upper()
+        if self._specialize not in ("BUCKETS", "NONE", "LAZY", "EAGER"):
+            raise InputError(
+                f"OAR_SPECIALIZE is {self._specialize.lower()!r}. Set it to buckets, none, lazy or eager."
+            )
         self._contexts: list[Context] = []
         name = f"{artifact.manifest.key}-{''.join(filter(str.isalnum, card.name))}-{card.driver}"
         self._cache_file = runtime_cache_folder() / name
         self._cached = b""
+
+    @property
+    def takes_buckets(self) -> bool:
+        """Whether a few sizes get kernels of their own. Classic TensorRT fixes its kernels when it builds."""
+        return self._rtx and self._specialize == "BUCKETS"
 
     def load(self) -> int:
         """Returns the scratch bytes that the largest engine needs."""
@@ -105,12 +115,17 @@ class Plans:
                 raise self._refusal()
         return max(int(engine.device_memory_size_v2) for engine in self._engines.values())
 
-    def context(self, name: str) -> "Context":
-        """A context with no scratch of its own. RTX compiles its kernels here, or finds them in the cache."""
+    def context(self, name: str, *, for_buckets: bool = False) -> "Context":
+        """A context with no scratch of its own. RTX compiles its kernels here, or finds them in the cache.
+
+        One `for_buckets` also compiles for each new shape, so it must meet no others than those warmed up.
+        """
+        # LAZY is no default, since it swaps kernels in the background and so changes a request's rounding.
+        choice = ("EAGER" if for_buckets else "NONE") if self.takes_buckets else self._specialize
         strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if self._rtx and name not in self._configs:
-            self._configs[name] = self._runtime_config(name, strategy)
-        context = self._engines[name].create_execution_context(self._configs.get(name, strategy))
+        if self._rtx and (name, choice) not in self._configs:
+            self._configs[name, choice] = self._runtime_config(name, strategy, choice)
+        context = self._engines[name].create_execution_context(self._configs.get((name, choice), strategy))
         if context is None:
             raise _failure(self._logger, f"prepare an engine on {self._card}")
         self._contexts.append(Context(context, self._logger, self._rtx))
@@ -135,12 +150,7 @@ class Plans:
         self._engines.clear()
         self._runtime = None
 
-    def _runtime_config(self, name: str, strategy: Any) -> Any:
-        # NONE is the default because LAZY swaps kernels in the background, which changes the rounding
-        # from one request to the next, and EAGER compiles for every new image size.
-        choice = os.environ.get("OAR_SPECIALIZE", "none").upper()
-        if choice not in ("NONE", "LAZY", "EAGER"):
-            raise InputError(f"OAR_SPECIALIZE is {choice.lower()!r}. Set it to none, lazy or eager.")
+    def _runtime_config(self, name: str, strategy: Any, choice: str) -> Any:
         config = self._engines[name].create_runtime_config()
         config.set_execution_context_allocation_strategy(strategy)
         strategies = self._trt.DynamicShapesKernelSpecializationStrategy
