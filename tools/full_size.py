@@ -101,6 +101,7 @@ def check(name: str, work: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(TARGETS))
+    os.environ["OAR_STRICT_BUILD"] = "1"
     names = parser.parse_args().names or list(TARGETS)
     if unknown := set(names) - set(TARGETS):
         parser.error(f"{', '.join(unknown)} is not one of {', '.join(TARGETS)}")

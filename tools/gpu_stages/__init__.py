@@ -21,17 +21,9 @@ class Bench:
     stage: str
     backend: str
     small: bool
+    bundle: Path | None = None  # with one, torch stands in for TensorRT
     figures: dict[str, Any] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
-
-    @property
-    def target(self) -> tuple[str, ...]:
-        """This card alone where TensorRT-RTX can name it, which builds faster, and otherwise the default."""
-        from oar_runtime.devices.cuda.driver import find_card
-        from oar_runtime.devices.cuda.suitability import RTX_TARGETS
-
-        architecture = find_card(0).architecture
-        return (f"sm{architecture}",) if architecture in RTX_TARGETS else ()
 
     def note(self, name: str, value: Any) -> None:
         self.figures[name] = float(f"{value:.4g}") if isinstance(value, float) else value

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -81,8 +82,15 @@ class Rig:
 
 
 def check_cases(bench: Bench, gpu: Gpu) -> None:
-    for group, make in GROUPS.items():
-        chosen = dict(list(make().items())[: 1 if bench.small else None])
+    groups = {
+        group: dict(list(make().items())[: 1 if bench.small else None]) for group, make in GROUPS.items()
+    }
+    with (
+        ThreadPoolExecutor() as pool
+    ):  # NVRTC's results are cached, and a failure shows again in its own case
+        for source in {case.plugin.source() for chosen in groups.values() for case in chosen.values()}:
+            pool.submit(nvrtc.compile_kernel, source, gpu.card.architecture)
+    for group, chosen in groups.items():
         for name, case in chosen.items():
             with bench.part(f"{group}, {name}"):
                 case.check(gpu)

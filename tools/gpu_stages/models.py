@@ -1,9 +1,5 @@
-"""Small random models through TensorRT, against transformers and against themselves."""
+"""Random models through the whole product, against transformers and against themselves."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from itertools import product
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,25 +14,10 @@ from tests.support.oracle import assert_close, forced_trace, noise_image
 from tests.support.pp_doclayout import write_detector
 
 from . import Bench, SkippedError
+from .builds import Model, artifact, build_together, checkpoint, flagship, small_models
 
 IMAGE, TEXT = noise_image(211, 157), "Read this."
 TOLERANCE = {"fp32": 2e-4, "bf16": 4e-2}  # of the largest logit; float32 sums run in another order on a GPU
-
-
-def checkpoint(bench: Bench, name: str) -> Path:
-    folder = bench.work / name
-    return folder if folder.exists() else FAMILIES[name].write(folder)
-
-
-def settings(bench: Bench, name: str, dtype: str) -> Settings:
-    limits: dict[str, Any] = {"max_context": 4608, "max_image_tokens": 400, "prefill_chunk": 32}
-    limits = FAMILIES[name].flags | limits
-    model, recipe = str(checkpoint(bench, name)), FAMILIES[name].recipe
-    return Settings(model, recipe, dtype=dtype, backend=bench.backend, target=bench.target, **limits)
-
-
-def artifact(bench: Bench, name: str, dtype: str) -> Path:
-    return build(settings(bench, name, dtype))
 
 
 def tensorrt_loads(bench: Bench) -> None:
@@ -44,30 +25,31 @@ def tensorrt_loads(bench: Bench) -> None:
         bench.note("version", import_library(bench.backend).__version__)
     except DeviceError as error:
         raise SkippedError(str(error)) from error
-    with Engine.load(artifact(bench, "glm-ocr", "bf16"), "cuda") as engine:
+    with Engine.load(artifact(bench, Model("glm-ocr")), "cuda") as engine:
         bench.note("tokens", engine.generate(IMAGE, max_new_tokens=4).token_ids)
         device: Any = engine._device
         bench.note("programs in graphs", sorted(device._graphs))
         assert set(device._graphs) == set(device._static), "a static program could not be captured"
 
 
+def whole_request(bench: Bench) -> None:
+    """GLM-OCR at its published size: a request from pixels to tokens, and its teacher-forced logits."""
+    bench.note("logit error", _compare(bench, flagship(bench.small)))
+
+
 def against_transformers(bench: Bench) -> None:
-    names = ["glm-ocr"] if bench.small else [name for name, family in FAMILIES.items() if family.quick]
-    builds = list(product(names, ("bf16", "fp32")))
-    if not bench.small and bench.backend == "rtx":  # those builds need no card, so every core can take one
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            for name, dtype in builds:  # one that fails is tried again below, and reported there
-                pool.submit(build, settings(bench, name, dtype))
-    for name, dtype in builds:
-        with bench.part(f"{name} {dtype}"):
-            bench.note(f"{name} {dtype}, logit error", _compare(bench, name, dtype))
-    with bench.part("layout"):
-        bench.note("layout, regions that agree with the cpu device", _compare_layout(bench))
+    build_together(bench, models := small_models(bench.small))
+    for model in models:
+        with bench.part(model.title):
+            bench.note(f"{model.title}, logit error", _compare(bench, model))
+    if not bench.bundle:  # a detector is one engine, and has nothing of ours to try
+        with bench.part("layout"):
+            bench.note("layout, regions that agree with the cpu device", _compare_layout(bench))
 
 
-def _compare(bench: Bench, name: str, dtype: str) -> float | None:
-    family, folder, built = FAMILIES[name], checkpoint(bench, name), artifact(bench, name, dtype)
-    theirs = family.expected(folder, [IMAGE], TEXT, 12)
+def _compare(bench: Bench, model: Model) -> float | None:
+    family, built, dtype = FAMILIES[model.family], artifact(bench, model), model.dtype
+    theirs = family.expected(checkpoint(bench.work, model), [IMAGE], TEXT, 12)
     results = []
     for graph in (False, True):
         with Engine.load(built, "cuda", graph=graph) as engine:
@@ -85,16 +67,16 @@ def _compare(bench: Bench, name: str, dtype: str) -> float | None:
 def _compare_layout(bench: Bench) -> int:
     write_detector(bench.work / "layout", 3)
     detector, found = (
-        build(Settings(str(bench.work / "layout"), backend=bench.backend, target=bench.target)),
+        build(Settings(str(bench.work / "layout"), backend=bench.backend)),
         [],
     )
     for device in ("cpu", "cuda"):
-        with Engine.load(artifact(bench, "glm-ocr", "fp32"), device) as engine:
+        with Engine.load(artifact(bench, Model("glm-ocr", "fp32")), device) as engine:
             chosen: Any = engine._detectors.choose(detector, None)
             found.append(chosen.detect(IMAGE))
     assert found[0] and [region.label for region in found[0]] == [region.label for region in found[1]]
     on_cpu, on_gpu = ([region.box for region in regions] for regions in found)
-    np.testing.assert_allclose(on_gpu, on_cpu, atol=0.1)
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=1)  # pixels; on a GPU a detector computes in TF32
     return len(found[0])
 
 
@@ -109,7 +91,7 @@ def speculation(bench: Bench) -> None:
         requests["a full cache past position 4,096"] = {"prompt": "x" * 4500, "max_new_tokens": 999}
         drafting |= {"hunyuan-ocr": "dflash", "hpd-parsing": "mtp", "xiaomi-ocr": "lookup"}
     for name, drafter in drafting.items():
-        with Engine.load(artifact(bench, name, "fp32"), "cuda") as engine:
+        with Engine.load(artifact(bench, Model(name, "fp32")), "cuda") as engine:
             for title, options in requests.items():
                 with bench.part(f"{name}, {title}"):
                     bench.note(

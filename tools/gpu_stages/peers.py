@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from peer_sides import Answer, repeated
 
-from oar_builder.build import build
 from oar_plugins import Attention
 from oar_plugins.dtypes import DTYPES
 from oar_runtime import Engine
@@ -16,8 +15,9 @@ from tests.support import kernel_cases as cases
 from tests.support.oracle import assert_close, noise_image
 
 from . import Bench, SkippedError
+from .builds import artifact, checkpoint, flagship
 from .kernels import Rig, open_gpu
-from .timing import published, tokens_to_time
+from .timing import tokens_to_time
 
 
 def torch_device(bench: Bench) -> str:
@@ -98,10 +98,10 @@ def decode_against_transformers(bench: Bench) -> None:
         from peer_sides.torch_model import TorchModel
     except ImportError as error:
         raise SkippedError(f"{error.name} is not installed") from error
-    settings, tokens = published(bench), tokens_to_time(bench)
+    model, tokens = flagship(bench.small), tokens_to_time(bench)
     image, repeats = (noise_image(60, 40), 1) if bench.small else (noise_image(700, 300), 3)
 
-    with Engine.load(build(settings), "cuda") as engine:
+    with Engine.load(artifact(bench, model), "cuda") as engine:
         stops, ids = list(engine._processor.stop_tokens), engine._prepare(image).prompt.ids.tolist()
 
         def read(picture: Any) -> Answer:
@@ -116,8 +116,8 @@ def decode_against_transformers(bench: Bench) -> None:
     # Tracing alone tries the script; inductor would spend minutes on C++ for the CPU.
     for mode, compiler in (("eager", None), ("compiled", "inductor" if device == "cuda" else "eager")):
         with bench.part(mode):
-            model = TorchModel(bench.work / "published", device, "bf16", compiler)
-            ask = partial(model.read, prompt_ids=ids, tokens=tokens, stop_tokens=stops, suppress_tokens=stops)
+            peer = TorchModel(checkpoint(bench.work, model), device, "bf16", compiler)
+            ask = partial(peer.read, prompt_ids=ids, tokens=tokens, stop_tokens=stops, suppress_tokens=stops)
             first, (theirs,) = repeated(ask, [image], repeats, warm_ups=int(compiler == "inductor"))
             bench.note(f"{mode}, first request (s)", first)
             _note(bench, mode, theirs, tokens)

@@ -2,24 +2,15 @@
 
 import os
 import time
-from typing import Any
 
-from oar_builder.build import Settings, build
 from oar_runtime import Engine, Result
 from oar_runtime.artifact import Artifact
 from oar_runtime.bench.floor import StepBytes
-from tests.support.glm_ocr import write_glm
 from tests.support.oracle import noise_image
 
 from . import Bench
+from .builds import artifact, flagship
 from .kernels import copy_rate, open_gpu
-
-
-def published(bench: Bench) -> Settings:
-    if not (model := bench.work / "published").exists():
-        write_glm(model, small=bench.small)
-    limits: dict[str, Any] = {"max_context": 512} if bench.small else {}
-    return Settings(str(model), backend=bench.backend, target=bench.target, **limits)
 
 
 def tokens_to_time(bench: Bench) -> int:
@@ -28,12 +19,10 @@ def tokens_to_time(bench: Bench) -> int:
 
 def full_size(bench: Bench) -> None:
     """Random weights agree with no draft, so for MTP this times a round, not a request."""
-    settings, started = published(bench), time.perf_counter()
-    artifact = Artifact.open(build(settings))
-    bench.note("build (s)", time.perf_counter() - started)
+    built = Artifact.open(artifact(bench, flagship(bench.small)))
     with open_gpu() as gpu:
         rate = copy_rate(gpu, bench.small)
-    step = StepBytes.of(artifact, on_cpu=False)
+    step = StepBytes.of(built, on_cpu=False)
     bench.note("a step's weights at the copy rate (ms)", step.weights / rate * 1e3)
 
     images = {"crop": (60, 40)} if bench.small else {"crop": (700, 300), "page": (1700, 2200)}
@@ -56,12 +45,12 @@ def full_size(bench: Bench) -> None:
         bench.note(f"{title}, fraction of the floor", floor / seconds.decode)
 
     for title, graph, specialize in (
-        ("graph", True, "none"),
-        ("eager", False, "none"),
+        ("graph", True, "buckets"),
+        ("eager", False, "buckets"),
         ("lazy", True, "lazy"),
     ):
         os.environ["OAR_SPECIALIZE"], started = specialize, time.perf_counter()
-        with bench.part(title), Engine.load(artifact.path, "cuda", graph=graph) as engine:
+        with bench.part(title), Engine.load(built.path, "cuda", graph=graph) as engine:
             bench.note(f"{title}, load (s)", time.perf_counter() - started)
             for name, size in images.items():
                 note_stages(f"{title}, {name}", result := fastest(engine, size))
