@@ -12,6 +12,7 @@ from oar_runtime.program import Copy, LaunchKernel, RunEngine, Spec, Step, View,
 
 from .backend import Backend
 from .errors import BuildError
+from .fusion import UnfusibleError, fused_steps
 from .program import TEMPORARY, ProgramBuilder, Storage
 from .readback import read_back
 from .segment import Profile, Segment
@@ -28,9 +29,16 @@ class Blueprint:
     def __init__(self, backend: Backend, dtype: str, quantize: str | None = None) -> None:
         self.backend, self.storage, self.quantize = backend, Storage(dtype), quantize
         self.programs: dict[str, list[Step]] = {}
+        self.fused: dict[str, list[Step]] = {}
+        self.unfused: dict[str, str] = {}  # why a program has no fused steps
         self.weight_bytes: dict[str, int] = {}
         self.engines: dict[str, Engine] = {}
-        self.kernels: dict[str, Plugin] = {}
+        self._builders: dict[str, ProgramBuilder] = {}
+
+    @property
+    def kernels(self) -> dict[str, Plugin]:
+        steps = (step for steps in (*self.programs.values(), *self.fused.values()) for step in steps)
+        return {step.kernel: step.plugin for step in steps if isinstance(step, LaunchKernel)}
 
     @contextmanager
     def program(self, name: str, **dims: Profile) -> Iterator[ProgramBuilder]:
@@ -41,8 +49,24 @@ class Blueprint:
         yield builder
         steps = [self._close(step, name) if isinstance(step, Segment) else step for step in builder.steps]
         self.programs[name] = self._share_temporaries(steps, builder.temporaries)
-        self.kernels |= {step.kernel: step.plugin for step in steps if isinstance(step, LaunchKernel)}
+        self._builders[name] = builder
         self.weight_bytes[name] = sum(self._weight_bytes(step, dims) for step in steps)
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """Gives the programs of fixed size that are defined inside it fused steps: all of them, or none."""
+        known = set(self.programs)
+        yield
+        builders = {name: each for name, each in self._builders.items() if name not in known and not each.dims}
+        buffers = dict(self.storage.buffers)
+        try:
+            fused = {name: fused_steps(builder) for name, builder in builders.items()}
+        except UnfusibleError as error:
+            self.storage.buffers = buffers
+            self.unfused |= dict.fromkeys(builders, str(error))
+        else:
+            for name, steps in fused.items():
+                self.fused[name] = self._share_temporaries(steps, builders[name].temporaries)
 
     def _close(self, segment: Segment, title: str) -> RunEngine:
         if not segment.outputs:

@@ -139,13 +139,16 @@ def inspect(location: str, as_json: bool) -> None:
         "limits": _listed(summary["limits"]),
         "device memory": _listed(memory),
     }
+    if reason := next(filter(None, (program["unfused"] for program in summary["programs"].values())), None):
+        facts["fused step"] = f"none, so it decodes on TensorRT's steps: {reason}"
     for name, value in facts.items():
         click.echo(f"{name:15}{value}")
     table = Table("program", box=None, padding=(0, 2, 0, 0))
-    for heading in ("launches", "weights read (MB)", "CUDA graph"):
+    for heading in ("launches", "fused", "weights read (MB)", "CUDA graph"):
         table.add_column(heading, justify="right")
     for name, program in summary["programs"].items():
-        figures = str(program["launches"]), f"{program['weight_bytes'] / 1e6:.1f}"
+        launches = str(program["launches"]), str(program["fused_launches"] or "-")
+        figures = *launches, f"{program['weight_bytes'] / 1e6:.1f}"
         table.add_row(Text(name), *figures, "yes" if program["graphed"] else "no")
     Console().print("", table)
 

@@ -102,5 +102,7 @@ def finish_programs(
             for index in matrices[step.engine]
             if step.inputs[index].buffer in weights
         )
-        programs[name] = Program(tuple(steps), theirs + ours, blueprint.weight_bytes[name] + copied, copied)
+        costs = theirs + ours, blueprint.weight_bytes[name] + copied, copied
+        fused = tuple(blueprint.fused.get(name, ()))
+        programs[name] = Program(tuple(steps), *costs, fused, blueprint.unfused.get(name))
     return programs

@@ -45,7 +45,7 @@ class BlockDiffusionModel(VisionLanguageModel):
         storage.declare("prefill.visible", "int32", limits.prefill_chunk)
         storage.declare("logits", "fp32", self.block, config.vocab_size)
         cache = self.define_reading(blueprint, limits, most_past=limits.max_context - 1)
-        with blueprint.program("denoise") as program:
+        with blueprint.fusing(), blueprint.program("denoise") as program:
             state, options, history, _ = sequences(program, 1)
             tokens, rows = program.call(StageDenoise(self.block), state, history)
             x, _ = self.decoder(self.decoder.embed(tokens), cache.step(rows))

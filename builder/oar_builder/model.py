@@ -71,19 +71,20 @@ class VisionLanguageModel:
             storage.declare("features", storage.dtype, -(-LEAST_RING // chunk) * chunk, width)
 
         cache = self.define_reading(blueprint, limits, most_past=max(chunk, (context - 2) // chunk * chunk))
-        with blueprint.program("head") as program:
-            _choose(program, self.decoder.logits(program.read("last_state")))
-        for rows in (1, *self.verify_rows):
-            with blueprint.program({1: "decode", most_rows: "verify"}.get(rows, f"verify_{rows}")) as program:
-                self._step(program, cache, rows)
-        with blueprint.program("lanes") as program:
-            self._step(program, cache, self.lane_rows, LANES)
-        if isinstance(self.draft, DraftHead):
-            self.draft.define(blueprint)
-        elif isinstance(self.draft, DFlash):
+        with blueprint.fusing():
+            with blueprint.program("head") as program:
+                _choose(program, self.decoder.logits(program.read("last_state")))
+            for rows in (1, *self.verify_rows):
+                with blueprint.program({1: "decode", most_rows: "verify"}.get(rows, f"verify_{rows}")) as program:
+                    self._step(program, cache, rows)
+            with blueprint.program("lanes") as program:
+                self._step(program, cache, self.lane_rows, LANES)
+            if isinstance(self.draft, DraftHead):
+                self.draft.define(blueprint)
+            elif isinstance(self.draft, Mtp):
+                self.draft.define(blueprint, cache, most_rows)
+        if isinstance(self.draft, DFlash):
             self.draft.define(blueprint, context)
-        elif self.draft:
-            self.draft.define(blueprint, cache, most_rows)
 
     def define_reading(self, blueprint: Blueprint, limits: Limits, most_past: int) -> Cache:
         """The programs that take in a prompt, and the cache that they fill."""

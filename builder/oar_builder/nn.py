@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .checkpoint import Checkpoint
+from .fusible import Normed, Product
 from .quantize import quantized
 from .tensor import Tensor, concat
 from .weight import Weight, join
@@ -39,22 +40,29 @@ class Linear:
         return replace(self, weight=self.weight.padded(1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        program = x.program
-        if program.quantize:
-            codes, scales = map(program.weight, quantized(self.weight, program.quantize, x.dtype))
-            x = x.matmul(codes.dequantize(scales, axis=1))
+        product = self.product(x)
+        if product.scales:
+            codes, scales = map(x.program.weight, (product.weight, product.scales))
+            y = x.matmul(codes.dequantize(scales, axis=1))
         else:
-            x = x.matmul(self.weight, transposed=True)
-        return x + self.bias if self.bias else x
+            y = x.matmul(self.weight, transposed=True)
+        return (y + self.bias if self.bias else y).made_by(product)
+
+    def product(self, x: Tensor) -> Product:
+        """This layer on `x`, with its weight as the program stores it."""
+        if scheme := x.program.quantize:
+            return Product(x, *quantized(self.weight, scheme, x.dtype), self.bias)
+        return Product(x, self.weight, None, self.bias)
 
     def logits(self, x: Tensor) -> Tensor:
         """The product in float32, with no launch for the cast and no copy of the weight.
 
         TensorRT fuses a cast into the end of a 16-bit product, but into no 8-bit one.
         """
-        logits = self.with_padded_outputs()(x.cast("fp32") if x.program.quantize else x).cast("fp32")
-        vocab = self.weight.shape[0]
-        return logits if logits.shape[-1] == vocab else logits.narrow(-1, 0, vocab)
+        padded, vocab = self.with_padded_outputs(), self.weight.shape[0]
+        logits = padded(given := x.cast("fp32") if x.program.quantize else x).cast("fp32")
+        logits = logits if logits.shape[-1] == vocab else logits.narrow(-1, 0, vocab)
+        return logits.made_by(replace(padded.product(given), x=x))
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -84,7 +92,8 @@ class RmsNorm:
         measured = widened or wide
         unit = wide * ((measured * measured).mean() + self.epsilon).rsqrt()
         scale = unit.lift(self.weight).cast("fp32")
-        return (unit * (scale + self.offset if self.offset else scale)).cast(x.dtype)  # rounded only once
+        y = (unit * (scale + self.offset if self.offset else scale)).cast(x.dtype)  # rounded only once
+        return y.made_by(Normed(x, self.weight, None, self.epsilon, self.offset))
 
 
 class LayerNorm:
@@ -93,7 +102,8 @@ class LayerNorm:
         self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.layer_norm(self.weight, self.bias, self.epsilon)
+        settings = (self.weight, self.bias, self.epsilon)
+        return x.layer_norm(*settings).made_by(Normed(x, *settings))
 
 
 @dataclass(frozen=True)
@@ -118,11 +128,12 @@ class SwiGlu:
         gate, up = self.gate.with_padded_outputs(), self.up.with_padded_outputs()
         down = self.down.with_padded_inputs()
         if not x.program.quantize:
-            return down(gate(x).silu() * up(x))
+            gated = replace(gate.product(x), gated=True, up_weight=up.weight)
+            return down((gate(x).silu() * up(x)).made_by(gated))
         # Given two 8-bit weights for one input, TensorRT would widen and join them on every call.
         both = Linear.joined(f"{gate.weight.name}.and_up", [gate, up])
         gates, ups = both(x).split([gate.weight.shape[0]] * 2)
-        return down(gates.silu() * ups)
+        return down((gates.silu() * ups).made_by(replace(both.product(x), gated=True)))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Turns a forward pass into a program, cutting the network wherever it calls a plugin."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -31,6 +32,12 @@ class Storage:
         if self.buffers.setdefault(name, Spec(dtype, shape)) != Spec(dtype, shape):
             raise BuildError(f"The buffer {name} is declared twice, with different types or shapes.")
 
+    def workspace(self, plugin: Plugin, param: Param) -> str:
+        """Declares the buffer that all launches of one kernel at one size share."""
+        name = f"{plugin.name}.{param.name}.{'x'.join(map(str, param.shape))}"
+        self.declare(name, param.dtype, *param.shape)
+        return name
+
     def spec(self, name: str) -> Spec:
         if weight := self.weights.get(name):
             return Spec(weight.dtype or self.dtype, weight.shape)
@@ -46,6 +53,7 @@ class ProgramBuilder:
         self.most_scores = 0  # that an unfused attention of fixed size holds at once
         self.steps: list[Segment | LaunchKernel | Copy] = []
         self.temporaries: dict[str, Spec] = {}
+        self.results: dict[Segment, list[tuple[Tensor, View]]] = defaultdict(list)  # what leaves each network
         self._cut_rows: str | None = None  # the dim that counts the rows of what crosses a cut
 
     @property
@@ -86,13 +94,14 @@ class ProgramBuilder:
             self.steps.append(Copy(self._in_buffer(tensor), target.view))
         else:
             tensor.segment.output(tensor.handle, target.view)
+            self.results[tensor.segment].append((tensor, target.view))
             tensor.view = tensor.view or target.view
 
     def write_unaligned(self, tensor: Tensor, buffer: str, rows: str, start: str) -> None:
         """For a start that may be any row. Unless all rows are aligned, that takes a temporary and a copy."""
         if self.spec(buffer).row_bytes % ALIGNMENT == 0:
             return self.write(tensor, buffer, rows, start)
-        staging = self._temporary(Spec(tensor.dtype, (self.dims[rows][2], *tensor.shape[1:])))
+        staging = self.temporary(Spec(tensor.dtype, (self.dims[rows][2], *tensor.shape[1:])))
         self.write(tensor, staging, rows)
         self.write(self.read(staging, rows), buffer, rows, start)
 
@@ -107,11 +116,9 @@ class ProgramBuilder:
         arguments, outputs = [], []
         for param in plugin.params:
             if param.role == "out":
-                outputs.append(tensor := self.read(self._temporary(Spec(param.dtype, param.shape)), rows))
+                outputs.append(tensor := self.read(self.temporary(Spec(param.dtype, param.shape)), rows))
             elif param.role == "workspace":
-                name = f"{plugin.name}.{param.name}.{'x'.join(map(str, param.shape))}"
-                self.storage.declare(name, param.dtype, *param.shape)
-                tensor = self.read(name)
+                tensor = self.read(self.storage.workspace(plugin, param))
             else:
                 operand = next(given)
                 tensor = self.weight(operand) if isinstance(operand, Weight) else operand
@@ -134,7 +141,7 @@ class ProgramBuilder:
     def spec(self, buffer: str) -> Spec:
         return self.temporaries.get(buffer) or self.storage.spec(buffer)
 
-    def _temporary(self, spec: Spec) -> str:
+    def temporary(self, spec: Spec) -> str:
         name = f"{TEMPORARY}.{len(self.temporaries)}"
         self.temporaries[name] = spec
         return name
@@ -151,7 +158,7 @@ class ProgramBuilder:
                 raise BuildError(
                     f"A {list(tensor.shape)} tensor crosses a cut in {self.name}. Write it to a buffer first."
                 )
-            self.write(tensor, self._temporary(spec), self._cut_rows if tensor.shape[0] == -1 else None)
+            self.write(tensor, self.temporary(spec), self._cut_rows if tensor.shape[0] == -1 else None)
         assert tensor.view is not None
         return tensor.view
 

@@ -129,10 +129,12 @@ class Recompilation:
         for name, program in self.artifact.manifest.programs.items():
             blueprint.programs[name] = steps = list(map(_with_installed_kernel, program.steps))
             blueprint.weight_bytes[name] = program.weight_bytes - program.copied_bytes
-            for step in steps:
+            blueprint.fused[name] = list(map(_with_installed_kernel, program.fused))
+            if program.unfused:
+                blueprint.unfused[name] = program.unfused
+            for step in steps + blueprint.fused[name]:
                 if isinstance(step, LaunchKernel):
                     self._check_arguments(step)
-                    blueprint.kernels[step.kernel] = step.plugin
                 elif isinstance(step, RunEngine) and step.engine not in blueprint.engines:
                     network = self.artifact.network(step.engine)
                     blueprint.engines[step.engine] = Engine(name, replay(self.backend, network), network)

@@ -20,6 +20,8 @@ def summarize(artifact: Artifact) -> dict[str, Any]:
                 kernels[step.plugin.name] += 1
         programs[name] = {
             "launches": program.launches,
+            "fused_launches": sum(isinstance(step, LaunchKernel) for step in program.fused) or None,
+            "unfused": program.unfused,
             "weight_bytes": program.weight_bytes,
             "copied_bytes": program.copied_bytes,
             "graphed": program.static,

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
 from oar_plugins.dtypes import DTYPES, FLOATS
 from oar_runtime.program import View
 
+from .fusible import Activated, Added, FirstRows, Fusible, Gathered, Multiplied, SideBySide
 from .readback import SHORT_NAMES
 from .segment import Segment
 from .weight import Weight
@@ -38,6 +39,7 @@ class Tensor:
     ) -> None:
         self.program, self.dtype, self.shape = program, dtype, shape
         self.view, self.segment, self.handle = view, segment, handle
+        self.op: Fusible | None = None
 
     @property
     def rank(self) -> int:
@@ -46,6 +48,11 @@ class Tensor:
     @property
     def trt(self) -> Any:
         return self.program.backend.trt
+
+    def made_by(self, op: Fusible | None) -> "Tensor":
+        """Records on a new tensor how the fused step can compute it."""
+        self.op = op
+        return self
 
     def layer(self, method: str, *arguments: Any, **settings: Any) -> "Tensor":
         """Calls `network.<method>`, and sets the new layer's attributes."""
@@ -102,13 +109,15 @@ class Tensor:
         return self.layer("add_elementwise", self, self.lift(other), kind)
 
     def __add__(self, other: Operand) -> "Tensor":
-        return self.combine("SUM", other)
+        alike = isinstance(other, Tensor) and other.shape == self.shape
+        return self.combine("SUM", other).made_by(Added(self, cast(Tensor, other)) if alike else None)
 
     def __sub__(self, other: Operand) -> "Tensor":
         return self.combine("SUB", other)
 
     def __mul__(self, other: Operand) -> "Tensor":
-        return self.combine("PROD", other)
+        alike = isinstance(other, float) or (isinstance(other, Tensor) and other.shape == self.shape)
+        return self.combine("PROD", other).made_by(Multiplied(self, cast("Tensor | float", other)) if alike else None)
 
     def __truediv__(self, other: Operand) -> "Tensor":
         return self.combine("DIV", other)
@@ -140,13 +149,15 @@ class Tensor:
         return self.activation("RELU")
 
     def sigmoid(self) -> "Tensor":
-        return self.activation("SIGMOID")
+        return self.activation("SIGMOID").made_by(Activated(self, "sigmoid"))
 
     def silu(self) -> "Tensor":
         return self.activation("SIGMOID") * self
 
     def gelu(self, *, tanh: bool = False) -> "Tensor":
-        return self.activation("GELU_TANH" if tanh else "GELU_ERF")
+        if tanh:
+            return self.activation("GELU_TANH")
+        return self.activation("GELU_ERF").made_by(Activated(self, "gelu"))
 
     def where(self, condition: "Tensor", otherwise: Operand) -> "Tensor":
         return self.layer("add_select", condition, self, self.lift(otherwise))
@@ -161,14 +172,16 @@ class Tensor:
         return self.layer("add_shuffle", self, first_transpose=order)
 
     def narrow(self, axis: int, start: int, size: int) -> "Tensor":
-        return self.layer("add_slice", self, (start,), (size,), (1,), axes=(axis % self.rank,))
+        part = self.layer("add_slice", self, (start,), (size,), (1,), axes=(axis % self.rank,))
+        return part.made_by(FirstRows(self) if axis == start == 0 else None)
 
     def split(self, sizes: Sequence[int], axis: int = -1) -> list["Tensor"]:
         starts = itertools.accumulate(sizes, initial=0)
         return [self.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
     def take(self, indices: "Tensor", axis: int = 0) -> "Tensor":
-        return self.layer("add_gather", self, indices, axis % self.rank)
+        taken = self.layer("add_gather", self, indices, axis % self.rank)
+        return taken.made_by(Gathered(self, indices) if axis == 0 else None)
 
     def take_along(self, indices: "Tensor", axis: int) -> "Tensor":
         return self.layer("add_gather_v2", self, indices, self.trt.GatherMode.ELEMENT, axis=axis % self.rank)
@@ -208,7 +221,8 @@ class Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return parts[0].layer("add_concatenation", list(parts), axis=axis % parts[0].rank)
+    joined = parts[0].layer("add_concatenation", list(parts), axis=axis % parts[0].rank)
+    return joined.made_by(SideBySide(tuple(parts)) if axis == -1 else None)
 
 
 def attention(

@@ -9,16 +9,39 @@ from cuda.bindings import driver as cu
 
 class Shape(Protocol):
     @property
+    def rows(self) -> int: ...
+
+    @property
     def grid(self) -> tuple[int, int, int]: ...
 
     @property
     def threads(self) -> int: ...
 
+    @property
+    def shared_bytes(self) -> int: ...
 
-def launch(function: Any, shape: Shape, addresses: Sequence[int], stream: Any) -> Any:
-    """Returns the driver's status. `addresses` has one device pointer for each of the kernel's params."""
-    values = np.array(addresses, np.uint64)
+
+def allow_shared_bytes(function: Any, size: int) -> Any:
+    """Lets a function be launched with up to `size` bytes of dynamic shared memory. Returns the driver's status."""
+    attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    return cu.cuFuncSetAttribute(function, attribute, size)[0]
+
+
+def launch(function: Any, shape: Shape, addresses: Sequence[int], stream: Any, *, overlap: bool = False) -> Any:
+    """Returns the driver's status. `addresses` has one device pointer for each of the kernel's params.
+
+    With `overlap`, it is a programmatic dependent launch, which needs code compiled for sm_90 or later.
+    """
+    values = np.array([*addresses, shape.rows], np.uint64)  # the driver reads only as many as the kernel takes
     pointers = np.array([values.ctypes.data + 8 * i for i in range(len(values))], np.uint64)
-    return cu.cuLaunchKernel(function, *shape.grid, shape.threads, 1, 1, 0, stream, pointers.ctypes.data, 0)[
-        0
-    ]
+    if not overlap:
+        sizes = (*shape.grid, shape.threads, 1, 1, shape.shared_bytes)
+        return cu.cuLaunchKernel(function, *sizes, stream, pointers.ctypes.data, 0)[0]
+    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = shape.threads, 1, 1
+    config.sharedMemBytes, config.hStream = shape.shared_bytes, stream
+    config.attrs, config.numAttrs = [attribute], 1
+    return cu.cuLaunchKernelEx(config, function, pointers.ctypes.data, 0)[0]

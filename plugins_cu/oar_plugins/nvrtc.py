@@ -1,5 +1,6 @@
 """Compiles kernels with NVRTC. No GPU, driver, nvcc or CUDA header is needed."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -34,6 +35,7 @@ def version() -> int:
 
 @cache
 def compile_kernel(source: str, architecture: int) -> Compiled:
+    """A line of the source that reads `// nvrtc: OPTION` adds that option."""
     from cuda.bindings import nvrtc
 
     program = _check(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
@@ -45,6 +47,7 @@ def compile_kernel(source: str, architecture: int) -> Compiled:
 
     try:
         options = [b"-arch=sm_%d" % architecture, b"-std=c++17", b"-Xptxas=-v", b"--no-cache"]
+        options += re.findall(rb"^// nvrtc: (\S+)$", source.encode(), re.MULTILINE)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status:

@@ -10,6 +10,7 @@ import numpy as np
 from . import state
 
 ANY = -1  # a leading dimension that the kernel does not need to know
+MOST_SHARED_BYTES = 99 * 1024  # that a block may have on every target
 PLUGINS: dict[str, Any] = {}  # every kind of kernel, by name
 
 
@@ -39,12 +40,14 @@ HISTORY_UPDATE = Param("history", "update", "int32", (ANY,))
 class Plugin(ABC):
     """A kernel at fixed sizes. `kernels/<name>.cu` defines `<name>`.
 
-    Every field but `rows` becomes an upper-case constant in the source. The row count comes from the
-    launch shape, so one cubin serves decoding and verification.
+    Every field but the `launch_fields` becomes an upper-case constant in the source. The row count comes from
+    the launch shape or a last `int` argument, so one cubin serves decoding and verification.
     """
 
     name: ClassVar[str]
     headers: ClassVar[tuple[str, ...]] = ("common.cuh",)
+    launch_fields: ClassVar[tuple[str, ...]] = ("rows",)
+    overlaps: ClassVar[bool] = False  # whether it may start before the kernel before it has ended
     rows: int
 
     def __init_subclass__(cls) -> None:
@@ -67,14 +70,22 @@ class Plugin(ABC):
     @abstractmethod
     def threads(self) -> int: ...
 
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory of a block."""
+        return 0
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in self.launch_fields}
+
     @abstractmethod
     def twin(self, *arrays: Any, **named: Any) -> None:
         """Defines the right answer. Takes the parameters in order, and writes in place."""
 
     def source(self) -> str:
         """One self-contained translation unit that needs no CUDA header."""
-        constants = {name.upper(): value for name, value in asdict(self).items() if name != "rows"}
-        lines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
+        lines = [f"#define {name.upper()} {_literal(value)}" for name, value in self.constants.items()]
         lines.append(state.declarations())
         for name in (*self.headers, f"{self.name}.cu"):
             lines += [f'#line 1 "{name}"', (files("oar_plugins") / "kernels" / name).read_text("utf-8")]

@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 
 from . import from_description, nvrtc
 from .dtypes import TENSORRT_NAMES, nbytes
-from .launch import launch
+from .launch import allow_shared_bytes, launch
 from .plugin import ANY, Plugin
 
 NAME, VERSION, NAMESPACE = "OarKernel", "1", "oar"
@@ -161,6 +161,7 @@ class _Layer:
 
 
 _functions: dict[tuple[int, str], Any] = {}  # by context and source; modules last as long as their context
+_allowed_bytes: dict[tuple[int, str], int] = {}  # of dynamic shared memory
 
 
 def _load(plugin: Plugin) -> Any:
@@ -177,6 +178,9 @@ def _load(plugin: Plugin) -> Any:
         cubin = np.frombuffer(nvrtc.compile_kernel(key[1], 10 * major + minor).cubin, np.uint8)
         module = _check(*cu.cuModuleLoadData(cubin.ctypes.data))
         _functions[key] = _check(*cu.cuModuleGetFunction(module, plugin.name.encode()))
+    if plugin.shared_bytes > _allowed_bytes.get(key, 0):
+        _check(allow_shared_bytes(_functions[key], plugin.shared_bytes))
+        _allowed_bytes[key] = plugin.shared_bytes
     return _functions[key]
 
 

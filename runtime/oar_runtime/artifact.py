@@ -83,7 +83,7 @@ class Manifest:
         return manifest
 
     def _check_names(self) -> None:
-        steps = [step for program in self.programs.values() for step in program.steps]
+        steps = [step for program in self.programs.values() for step in program.steps + program.fused]
         stems = [self.key, *self.engines, *map(str, self.kernel_targets)]  # each becomes part of a file name
         stems += [step.engine for step in steps if isinstance(step, RunEngine)]
         stems += [step.kernel for step in steps if isinstance(step, LaunchKernel)]

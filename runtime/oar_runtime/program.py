@@ -57,11 +57,17 @@ class LaunchKernel:
     args: tuple[View, ...]
     grid: tuple[int, int, int]
     threads: int
+    shared_bytes: int = 0
+    overlaps: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.plugin.rows
 
     @classmethod
     def of(cls, plugin: Plugin, args: tuple[View, ...]) -> "LaunchKernel":
         name = f"{plugin.name}-{hashlib.sha256(plugin.source().encode()).hexdigest()[:8]}"
-        return cls(name, plugin, args, plugin.grid, plugin.threads)
+        return cls(name, plugin, args, plugin.grid, plugin.threads, plugin.shared_bytes, plugin.overlaps)
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,8 @@ class Program:
     launches: int  # GPU kernels in one run: those in TensorRT's build log, and ours
     weight_bytes: int  # read by one run at its largest size
     copied_bytes: int = 0  # the part of those that TensorRT spends on copying or widening weights
+    fused: tuple[Step, ...] = ()  # the same work over the same buffers, by our kernels alone
+    unfused: str | None = None  # why a program of the decode step has no such list
 
     @property
     def static(self) -> bool:
@@ -98,12 +106,13 @@ class Program:
 
     def to_json(self) -> dict[str, Any]:
         steps = [_step_to_json(step) for step in self.steps]
-        return {**vars(self), "steps": steps}
+        return {**vars(self), "steps": steps, "fused": [_step_to_json(step) for step in self.fused]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
-        steps = tuple(map(_step_from_json, data["steps"]))
-        return cls(steps, data["launches"], data["weight_bytes"], data.get("copied_bytes", 0))
+        steps, fused = (tuple(map(_step_from_json, each)) for each in (data["steps"], data.get("fused", ())))
+        costs = data["launches"], data["weight_bytes"], data.get("copied_bytes", 0)
+        return cls(steps, *costs, fused, data.get("unfused"))
 
 
 def _step_to_json(step: Step) -> dict[str, Any]:
@@ -112,6 +121,7 @@ def _step_to_json(step: Step) -> dict[str, Any]:
             return {"engine": step.engine, "inputs": step.inputs, "outputs": step.outputs}
         case LaunchKernel():
             shape = {"grid": step.grid, "threads": step.threads}
+            shape |= {"shared_bytes": step.shared_bytes, "overlaps": step.overlaps}
             return {"kernel": step.kernel, "plugin": step.plugin.describe(), "args": step.args, **shape}
         case Copy():
             return {"copy": step.source, "to": step.target}
@@ -125,5 +135,6 @@ def _step_from_json(data: dict[str, Any]) -> Step:
         return RunEngine(data["engine"], listed("inputs"), listed("outputs"))
     if "kernel" in data:
         plugin = from_description(data["plugin"])
-        return LaunchKernel(data["kernel"], plugin, listed("args"), tuple(data["grid"]), data["threads"])
+        shape = tuple(data["grid"]), data["threads"], data.get("shared_bytes", 0), data.get("overlaps", False)
+        return LaunchKernel(data["kernel"], plugin, listed("args"), *shape)
     return Copy(View(*data["copy"]), View(*data["to"]))

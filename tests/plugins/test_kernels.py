@@ -56,11 +56,12 @@ def test_declarations_match_the_sources(group):
     for plugin in distinct_plugins(group):
         source = subprocess.check_output(["g++", "-E", "-P", "-xc++", "-"], input=plugin.source(), text=True)
         signature = re.search(rf"\) {plugin.name}\((.*?)\) {{", source, re.S)[1]
+        signature = signature.removesuffix(",\n    int row_count")
         declared = [(part.split()[-1], part.split()[0] == "const") for part in signature.split(",")]
         assert declared == [(param.name, param.role == "in") for param in plugin.params]
         reads = [param.role == "in" for param in plugin.params]
         assert reads == sorted(reads, reverse=True)  # the order that TensorRT's ahead-of-time plugins impose
-        assert host_kernel(plugin.source(), plugin.name).host_arity() == len(declared)
+        assert host_kernel(plugin.source(), plugin.name).host_pointers() == len(declared)
         assert from_description(plugin.describe()) == plugin
 
 

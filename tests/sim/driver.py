@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from cuda.bindings.driver import CUresult
+from cuda.bindings.driver import CUfunction_attribute, CUlaunchAttributeID, CUresult
 
 from oar_plugins import nvrtc
 from oar_runtime.artifact import Artifact
@@ -35,10 +35,11 @@ FORBIDDEN_IN_CAPTURE = ("cuMemAlloc", "cuMemAllocHost", "cuMemFree", "cuMemFreeH
 # Calls that may need memory. Launches are among them, because CUDA loads code and grows stacks lazily.
 ALLOCATING = (
     *("cuInit", "cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuMemAlloc", "cuMemAllocHost"),
-    *("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel"),
+    *("cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel", "cuLaunchKernelEx", "cuEventCreate"),
     *("cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiate", "cuGraphLaunch"),
 )
 CONTEXT = 0xC0DE
+MOST_SHARED_BYTES = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
 
 
 class Status(Exception):
@@ -52,6 +53,23 @@ class Card:
     architecture: int = 89
     driver: int = 13050
     memory: int = 8 * 10**9
+
+
+@dataclass
+class Function:
+    name: str
+    library: ctypes.CDLL
+    architecture: int | None  # of its cubin
+    most_shared: int = 24 * 1024  # of dynamic shared memory; it shares the default 48 kB with the static
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),
+        ("stream", ctypes.c_uint64),
+        ("attributes", ctypes.c_uint64),
+        ("count", ctypes.c_uint),
+    )
 
 
 def put(pointer, value, kind=ctypes.c_uint64):
@@ -82,7 +100,8 @@ class Driver:
             return compiled
 
         def read_and_remember(artifact, name, architecture):
-            steps = (step for program in artifact.manifest.programs.values() for step in program.steps)
+            programs = artifact.manifest.programs.values()
+            steps = (step for program in programs for step in program.steps + program.fused)
             plugin = next(
                 step.plugin for step in steps if isinstance(step, LaunchKernel) and step.kernel == name
             )
@@ -94,7 +113,9 @@ class Driver:
 
     def reset(self, card):
         self.card, self.backwards = card, False
-        self.calls = Counter()
+        self.calls, self.launched = Counter(), Counter()  # by the driver's function, and by our kernel or "engine"
+        self.clock, self.microseconds = 0, {"engine": 10}  # what a kernel takes, by name, if it is not 1
+        self.tamper = lambda source: source  # changes kernels as they are loaded
         self.read_back_bytes = self.copied_bytes = 0
         self.failures = {}  # a function's name to (calls to let pass, the error's name)
         self.requests = []  # each call that may need memory, TensorRT's too, by name
@@ -130,6 +151,10 @@ class Driver:
             self.streams[stream].append(work)
         else:
             raise Fault("work was put on the default stream, or on one that is gone")
+
+    def spend(self, name):
+        self.launched[name] += 1
+        self.clock += self.microseconds.get(name, 1)
 
     def runs_out(self, name):
         self.requests.append(name)
@@ -315,33 +340,73 @@ class Driver:
             raise Status("UNSUPPORTED_PTX_VERSION")
         if built_for is not None and (built_for // 10 != card // 10 or built_for > card):
             raise Status("NO_BINARY_FOR_GPU")
-        self._create(out, "module", (source, []))
+        self._create(out, "module", (source, built_for, []))
 
     def cuModuleGetFunction(self, out, module, name):
-        source, functions = self._get(module, "module")
-        self._create(out, "function", host.host_kernel(source, ctypes.string_at(name).decode()))
+        (source, built_for, functions), name = self._get(module, "module"), ctypes.string_at(name).decode()
+        self._create(out, "function", Function(name, host.host_kernel(self.tamper(source), name), built_for))
         functions.append(ctypes.c_uint64.from_address(out).value)
 
     def cuModuleUnload(self, module):
-        for function in self._get(module, "module")[1]:
+        for function in self._get(module, "module")[2]:
             self._destroy(function, "function")
         self._destroy(module, "module")
 
-    def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, parameters, extra):
-        grid, threads = [int32(n) for n in (x, y, z)], int32(threads)
-        if not (
-            1 <= threads <= 1024 and min(grid) >= 1 and max(grid[1:]) < 2**16 and int32(ty) == int32(tz) == 1
-        ):
+    def cuFuncSetAttribute(self, function, attribute, value):
+        if int32(attribute) != CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+            raise Fault(f"function attribute {attribute} is not simulated")
+        if int32(value) > MOST_SHARED_BYTES:
             raise Status("INVALID_VALUE")
-        pointers = (ctypes.c_uint64 * self._get(function, "function").host_arity()).from_address(parameters)
-        addresses = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
+        self._get(function, "function").most_shared = int32(value)
+
+    def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, parameters, extra):
+        self._launch(function, [int32(n) for n in (x, y, z, threads, ty, tz, shared)], stream, parameters, False)
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        config = LaunchConfig.from_address(config)
+        attribute = (ctypes.c_int * 3).from_address(config.attributes)  # its id, padding, and its value
+        overlap = CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        if (config.count, attribute[0], attribute[2]) != (1, overlap, 1):
+            raise Fault("only programmatic dependent launch is simulated")
+        if (self._get(function, "function").architecture or 0) < 90:
+            raise Fault("an overlapping launch ran code that was compiled without the wait")
+        self._launch(function, list(config.sizes), config.stream, parameters, True)
+
+    def _launch(self, function, sizes, stream, parameters, overlapping):
+        (*grid, threads, ty, tz, shared), kernel = sizes, self._get(function, "function")
+        fits = 1 <= threads <= 1024 and min(grid) >= 1 and max(grid[1:]) < 2**16 and ty == tz == 1
+        if not fits or shared > kernel.most_shared:
+            raise Status("INVALID_VALUE")
+        pointers = (ctypes.c_uint64 * kernel.library.host_arity()).from_address(parameters)
+        arguments = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
 
         def run():
-            for address in addresses:
+            for address in arguments[: kernel.library.host_pointers()]:
                 self.memory.bytes(address, 1)
-            host.launch(self._get(function, "function"), addresses, grid, threads, self.backwards)
+            self._get(function, "function")
+            self.spend(kernel.name)
+            host.launch(kernel.library, arguments, grid, threads, self.backwards, shared, overlapping)
 
         self.enqueue(stream, run)
+
+    # Events. The clock counts work, so that a test decides what is faster.
+
+    def cuEventCreate(self, out, flags):
+        self._create(out, "event", [])
+
+    def cuEventDestroy(self, event):
+        self._destroy(event, "event")
+
+    def cuEventRecord(self, event, stream):
+        times = self._get(event, "event")
+        times.clear()
+        self.enqueue(stream, lambda: times.append(self.clock))
+
+    def cuEventElapsedTime(self, out, start, end):
+        times = self._get(start, "event") + self._get(end, "event")
+        if len(times) != 2:
+            raise Status("NOT_READY")
+        put(out, (times[1] - times[0]) / 1000, ctypes.c_float)
 
     # Streams and graphs
 

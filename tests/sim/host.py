@@ -10,7 +10,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
-FAULTS = {1: "a shuffle was reached by only part of a warp", 2: "an address is out of bounds or misaligned"}
+FAULTS = {1: "a shuffle was reached by only part of a warp", 2: "an address is out of bounds or misaligned", 3: "a thread of an overlapping launch never waited for the kernel before it"}
 _one_at_a_time = threading.Lock()
 
 
@@ -39,8 +39,9 @@ def host_kernel(source, name):
     return compile_library(f"{shim}\n{source}\nEXPORT_KERNEL({name})\n", *flags)
 
 
-def launch(kernel, addresses, grid, threads, backwards):
-    pointers, shape = (ctypes.c_void_p * len(addresses))(*addresses), (ctypes.c_uint * 4)(*grid, threads)
+def launch(kernel, arguments, grid, threads, backwards, shared_bytes=0, overlapping=False):
+    pointers = (ctypes.c_void_p * len(arguments))(*arguments)
+    shape = (ctypes.c_uint * 6)(*grid, threads, shared_bytes, overlapping)
     with _one_at_a_time:
         if fault := kernel.host_launch(pointers, shape, backwards):
             raise KernelFault(FAULTS[fault])

@@ -244,6 +244,7 @@ class IExecutionContext(_Owned):
         self._has_run = True
         work = _Run(weakref.ref(self), dict(self._shapes), dict(self._addresses), self._scratch)
         driver.enqueue(stream, work)
+        driver.enqueue(stream, lambda: driver.spend("engine"))
         return True
 
 

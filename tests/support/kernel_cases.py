@@ -38,7 +38,7 @@ class Case:
     def on(self, gpu, source=None):
         """Runs twice from the same inputs, which shows that the workspace is left fit for the next launch."""
         compiled = nvrtc.compile_kernel(source or self.plugin.source(), gpu.card.architecture)
-        function, inputs = gpu.load(compiled.cubin, self.plugin.name), self.filled()
+        function, inputs = gpu.load(compiled.cubin, self.plugin.name, self.plugin.shared_bytes), self.filled()
         memory = {}
         for param in self.plugin.params:
             size = inputs[param.name].nbytes if param.name in inputs else nbytes(param.dtype, param.shape)
@@ -48,7 +48,9 @@ class Case:
         for _ in range(2):
             for name, array in inputs.items():
                 gpu.upload(memory[name].address, array)
-            gpu.launch(function, self.plugin, [allocation.address for allocation in memory.values()])
+            addresses = [allocation.address for allocation in memory.values()]
+            overlap = self.plugin.overlaps and gpu.card.architecture >= 90
+            gpu.launch(function, self.plugin, addresses, overlap=overlap)
             runs.append(
                 {name: gpu.download(memory[name].address, array.nbytes) for name, array in inputs.items()}
             )
@@ -117,7 +119,7 @@ def causal(length, count, start=0, lag=0):
 UNUSED = [(0, 0, 0, 0)]
 
 
-def attention_cases():
+def attention_layouts():
     def glm(rows):
         return Attention(len(rows), "bf16", 16, 8, 128, True, 128**-0.5), rows
 
@@ -140,7 +142,7 @@ def attention_cases():
     block = [(0, slot, 56, slot) for slot in range(40, 56)]
     caught_up = [(0, slot, 1, slot) for slot in (39, 38, 37)] + UNUSED * 13
     lanes = [row for lane in range(16) for row in causal(1 + 3 * lane, 4, start=64 * lane)]
-    layouts = {
+    return {
         "first token": glm(causal(0, 1)),
         "long": glm(causal(4133, 1, lag=3000)),
         "verify": glm(causal(97, 3) + UNUSED),
@@ -163,7 +165,10 @@ def attention_cases():
         "norm after interleaved rotary": normed(causal(9, 2), False, "fp32", 4, 1, 256, True),
         "norm before rotary, smallest heads": normed(causal(0, 5), True, "fp32", 4, 2, 16, False),
     }
-    return {name: attention_case(*layout) for name, layout in layouts.items()}
+
+
+def attention_cases():
+    return {name: attention_case(*layout) for name, layout in attention_layouts().items()}
 
 
 def awkward_logits(rng, vocab):

@@ -5,72 +5,11 @@
 // writes. A block serves all the query heads of its KV head, so each key is loaded once for them.
 // The last block of a (row, KV head) to finish merges the parts in a fixed order: results repeat exactly.
 
-typedef DTYPE T;
-
 constexpr int THREADS = 128;
-constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int TEAM = HEAD_DIM / PACK;  // threads that share a key, each holding PACK channels
 constexpr int TEAMS = THREADS / TEAM;
 constexpr int DEPTH = sizeof(T) == 2 && GROUP <= 4 ? 4 : 2;  // keys a team has in flight
 constexpr int TILE = TEAMS * DEPTH;
-constexpr int ROTARY_DIM = HEAD_DIM - UNROTATED;
-constexpr int QKV_WIDTH = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
 constexpr int PARTIAL = HEAD_DIM + 2;  // weighted values, then the peak score and the total weight
-constexpr float NO_SCORE = -1e30f;  // finite, so that empty parts merge without inf - inf
-
-// Every thread of the warp must call the next four functions together.
-
-DEVICE float team_sum(float x) {
-#pragma unroll
-  for (int step = TEAM / 2; step; step /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
-  return x;
-}
-
-// RMSNorm of the head that a team holds. `weights` are those of this thread's channels.
-DEVICE void normalize(Floats& x, const T* weights) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < PACK; i++) squares += x.at[i] * x.at[i];
-  const float scale = 1 / sqrtf(team_sum(squares) / HEAD_DIM + EPSILON);
-  const Pack<T> weight = load_pack(weights);
-#pragma unroll
-  for (int i = 0; i < PACK; i++) x.at[i] *= scale * (NORM_OFFSET ? NORM_OFFSET + element(weight, i) : element(weight, i));
-}
-
-DEVICE Floats rotate(const Floats& own, int channel, const float* cosines, const float* sines, int position) {
-#if UNROTATED == HEAD_DIM
-  return own;
-#else
-  constexpr int HALF = ROTARY_DIM / 2;
-  Floats rotated;
-  const int angles = position * HALF + (INTERLEAVED ? channel / 2 / PACK * PACK : channel) % HALF;
-  const Pack<fp32> cosine = load_pack(cosines + angles), sine = load_pack(sines + angles);
-  const bool later = INTERLEAVED && channel / PACK % 2;  // pairs share an angle, so two threads share a pack
-#pragma unroll
-  for (int i = 0; i < PACK; i++) {
-    const int angle = INTERLEAVED ? i / 2 : i, other = INTERLEAVED ? angle + PACK / 2 : angle;
-    const float c = later ? element(cosine, other) : element(cosine, angle);
-    const float s = later ? element(sine, other) : element(sine, angle);
-    const bool first = INTERLEAVED ? i % 2 == 0 : channel < HALF;
-    const float partner = INTERLEAVED ? own.at[i ^ 1] : __shfl_xor_sync(WHOLE_WARP, own.at[i], HALF / PACK);
-    rotated.at[i] = UNROTATED && channel >= ROTARY_DIM ? own.at[i] : own.at[i] * c + (first ? -partner : partner) * s;
-  }
-  return rotated;
-#endif
-}
-
-// This thread's channels of a query or key, normed and rotated to `position`.
-DEVICE Floats place(const T* head, const T* norm, int channel, const float* cosines, const float* sines,
-                    int position) {
-  const Pack<T> stored = load_pack(head + channel);
-  Floats x;
-#pragma unroll
-  for (int i = 0; i < PACK; i++) x.at[i] = element(stored, i);
-  if (NORMED && NORM_FIRST) normalize(x, norm + channel);
-  x = rotate(x, channel, cosines, sines, position);
-  if (NORMED && !NORM_FIRST) normalize(x, norm + channel);
-  return x;
-}
 
 // A team's running softmax, in base 2, over the keys it has seen.
 struct Running {
@@ -231,17 +170,7 @@ KERNEL(THREADS) attention(
   }
 
   // Partials to the output, by whichever block arrives last.
-  __shared__ bool last;
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    int* arrived = arrivals + blockIdx.x * KV_HEADS + kv_head;
-    last = atomicAdd(arrived, 1) == parts - 1;
-    if (last) *arrived = 0;
-    __threadfence();
-  }
-  __syncthreads();
-  if (!last) return;
+  if (!arrives_last(arrivals + blockIdx.x * KV_HEADS + kv_head, parts)) return;
   for (int i = threadIdx.x; i < GROUP * HEAD_DIM; i += THREADS) {
     const float* partial = partials + (first_head + i / HEAD_DIM) * gridDim.z * PARTIAL;
     Merged merged;

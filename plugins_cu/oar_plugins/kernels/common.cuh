@@ -1,7 +1,7 @@
 // Helpers for every kernel. State, Options, Row and the kernel's constants are declared above this text.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)  // threads, and blocks that must fit an SM
 
 typedef unsigned long long u64;
 constexpr unsigned WHOLE_WARP = 0xffffffffu;

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from oar_plugins.launch import Shape, launch
+from oar_plugins.launch import Shape, allow_shared_bytes, launch
 
 from ...errors import DeviceError
 
@@ -172,13 +172,17 @@ class Gpu:
         self._owned.callback(allocation.free)
         return allocation
 
-    def load(self, image: bytes, name: str) -> Any:
+    def load(self, image: bytes, name: str, shared_bytes: int = 0) -> Any:
+        """`shared_bytes` is the most dynamic shared memory that it will be launched with."""
         module = call("cuModuleLoadData", np.frombuffer(image, np.uint8).ctypes.data)
         self._owned.callback(call, "cuModuleUnload", module)
-        return call("cuModuleGetFunction", module, name.encode())
+        function = call("cuModuleGetFunction", module, name.encode())
+        if shared_bytes:
+            check("cuFuncSetAttribute", allow_shared_bytes(function, shared_bytes))
+        return function
 
-    def launch(self, function: Any, shape: Shape, addresses: Sequence[int]) -> None:
-        check("cuLaunchKernel", launch(function, shape, addresses, self.stream))
+    def launch(self, function: Any, shape: Shape, addresses: Sequence[int], *, overlap: bool = False) -> None:
+        check("cuLaunchKernel", launch(function, shape, addresses, self.stream, overlap=overlap))
 
     def zero(self, allocation: Allocation) -> None:
         call("cuMemsetD8Async", allocation.address, 0, allocation.size, self.stream)
@@ -215,6 +219,19 @@ class Gpu:
     def wait(self) -> None:
         call("cuStreamSynchronize", self.stream)
         self._staged = 0
+
+    def milliseconds(self, enqueue: Callable[[], None]) -> float:
+        """How long the card takes over what `enqueue` puts on the stream."""
+        with ExitStack() as stack:
+            events = []
+            for _ in range(2):
+                events.append(call("cuEventCreate", 0))
+                stack.callback(call, "cuEventDestroy", events[-1])
+            call("cuEventRecord", events[0], self.stream)
+            enqueue()
+            call("cuEventRecord", events[1], self.stream)
+            self.wait()
+            return float(call("cuEventElapsedTime", *events))
 
     def capture(self, enqueue: Callable[[], None], storage: Sequence[Allocation]) -> Graph:
         """Records what `enqueue` puts on the stream, without running it."""
