@@ -11,6 +11,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from oar_builder.build import Settings, build
+from oar_runtime.devices.cuda import kernel_choice
 from tests import sim
 from tests.sim.driver import Card
 from tests.support.compile_once import compiling_once
@@ -39,6 +40,7 @@ def no_gpu(shared_folder):
     """Tests never touch a real GPU or the user's cache. The simulated driver starts with no card."""
     os.environ["OAR_HOME"] = str(shared_folder / "home")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    kernel_choice.KEYS, kernel_choice.REPEATS = 130, 1  # the simulated card is slow, and its clock exact
     return sim.install()
 
 

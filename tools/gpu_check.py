@@ -43,6 +43,7 @@ STAGES = {
     "kernels": Stage("kernels:against_twins", "card", 240),
     "tensorrt": Stage("models:tensorrt_loads", "card", 180),
     "request": Stage("models:whole_request", "engines", 400),
+    "fused": Stage("fused:steps", "engines", 300),
     "full-size": Stage("timing:full_size", "engines", 400),
     "peers": Stage("peers:decode_against_transformers", "engines", 500),
     "models": Stage("models:against_transformers", "engines", 500),

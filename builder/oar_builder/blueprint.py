@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from oar_plugins import Plugin
 from oar_runtime.network import Network
-from oar_runtime.program import Copy, LaunchKernel, RunEngine, Spec, Step, View, views
+from oar_runtime.program import TEMPORARY, Copy, LaunchKernel, RunEngine, Spec, Step, View, views
 
 from .backend import Backend
 from .errors import BuildError
 from .fusion import UnfusibleError, fused_steps
-from .program import TEMPORARY, ProgramBuilder, Storage
+from .program import ProgramBuilder, Storage
 from .readback import read_back
 from .segment import Profile, Segment
 
@@ -57,7 +57,9 @@ class Blueprint:
         """Gives the programs of fixed size that are defined inside it fused steps: all of them, or none."""
         known = set(self.programs)
         yield
-        builders = {name: each for name, each in self._builders.items() if name not in known and not each.dims}
+        builders = {
+            name: each for name, each in self._builders.items() if name not in known and not each.dims
+        }
         buffers = dict(self.storage.buffers)
         try:
             fused = {name: fused_steps(builder) for name, builder in builders.items()}

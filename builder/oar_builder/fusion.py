@@ -27,8 +27,8 @@ class UnfusibleError(Exception):
 
 def fused_steps(program: ProgramBuilder) -> list[Step]:
     """Raises UnfusibleError if the program has an operation or a size that our kernels do not take."""
-    if program.quantize == "fp8":
-        raise UnfusibleError("matmul takes bf16, fp16 or int8 weights, not fp8")
+    if (stored := "fp32" if program.dtype == "fp32" else program.quantize) in ("fp32", "fp8"):
+        raise UnfusibleError(f"the fused kernels take bf16, fp16 and int8, not {stored}")
     plugins = [step.plugin for step in program.steps if isinstance(step, LaunchKernel)]
     lanes = max((plugin.lanes for plugin in plugins if isinstance(plugin, OverLanes)), default=1)
     steps: list[Step] = []
@@ -37,7 +37,9 @@ def fused_steps(program: ProgramBuilder) -> list[Step]:
             steps += _Lowering(program, step).steps
         elif isinstance(step, LaunchKernel) and isinstance(step.plugin, Attention):
             given = {param.name: view for param, view in zip(step.plugin.params, step.args, strict=True)}
-            steps.append(_launch(program, _declare(MmaAttention, **asdict(step.plugin), lanes=lanes), {**given}))
+            steps.append(
+                _launch(program, _declare(MmaAttention, **asdict(step.plugin), lanes=lanes), {**given})
+            )
         else:
             steps.append(step)
     return steps
@@ -82,7 +84,7 @@ class _Lowering:
             assert view is not None
             return view
         if tensor.rank != 2 or tensor.op is None:
-            raise UnfusibleError(f"no kernel computes its {tensor.dtype}{list(tensor.shape)} tensor")
+            raise _no_kernel(tensor)
         match tensor.op:
             case Product():
                 self._matmul(tensor, tensor.op)
@@ -102,7 +104,7 @@ class _Lowering:
             case Added() | Normed() | Multiplied(_, float()) | Gathered():
                 self._norm_rows(tensor)
             case _:
-                raise UnfusibleError(f"no kernel computes its {tensor.dtype}{list(tensor.shape)} tensor")
+                raise _no_kernel(tensor)
         return self._computed[tensor]
 
     def _sigmoid_of_product(self, gate: Tensor) -> Product | None:
@@ -111,7 +113,9 @@ class _Lowering:
                 return product
         return None
 
-    def _matmul(self, result: Tensor, product: Product, operand: Tensor | None = None, **epilogue: bool) -> None:
+    def _matmul(
+        self, result: Tensor, product: Product, operand: Tensor | None = None, **epilogue: bool
+    ) -> None:
         x, quantized = product.x, product.scales is not None
         prologue, arguments = self._prologue(x)
         channels = product.weight.shape[quantized] // (2 if quantized and product.gated else 1)
@@ -119,7 +123,7 @@ class _Lowering:
         epilogue |= {"biased": product.bias is not None, "gated": product.gated}
         plugin = _declare(Matmul, *sizes, quantized, **prologue, **epilogue)
         arguments |= {name: getattr(product, name) for name in ("weight", "up_weight", "scales", "bias")}
-        arguments |= {"operand": operand and self._view(operand), "output": self._place(result)}
+        arguments |= {"operand": self._view(operand) if operand else None, "output": self._place(result)}
         self.steps.append(_launch(self._program, plugin, arguments))
 
     def _prologue(self, x: Tensor) -> tuple[dict[str, Any], Arguments]:
@@ -163,13 +167,28 @@ class _Lowering:
         self.steps.append(_launch(self._program, plugin, arguments))
 
 
+def _no_kernel(tensor: Tensor) -> UnfusibleError:
+    return UnfusibleError(
+        f"the fused kernels lack the operation that gives its {tensor.dtype}{list(tensor.shape)} tensor"
+    )
+
+
 def _joins(post: object, norm: Normed) -> bool:
     """Whether a norm on a branch can share a prologue with the norm after the residual add."""
-    return isinstance(post, Normed) and (post.bias, post.epsilon, post.offset) == (None, norm.epsilon, norm.offset)
+    return isinstance(post, Normed) and (post.bias, post.epsilon, post.offset) == (
+        None,
+        norm.epsilon,
+        norm.offset,
+    )
 
 
 def _norm_settings(norm: Normed) -> tuple[dict[str, Any], Arguments]:
-    fields = {"normed": True, "centered": norm.bias is not None, "epsilon": norm.epsilon, "norm_offset": norm.offset}
+    fields = {
+        "normed": True,
+        "centered": norm.bias is not None,
+        "epsilon": norm.epsilon,
+        "norm_offset": norm.offset,
+    }
     return fields, {"norm_weight": norm.weight, "norm_bias": norm.bias}
 
 

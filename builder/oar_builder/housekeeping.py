@@ -69,9 +69,10 @@ def _runtime_caches() -> Iterator[Entry]:
     for path in filter(Path.is_file, _children(runtime_cache_folder())):
         with suppress(FileNotFoundError):
             stat = path.stat()
-            if match := re.fullmatch(r"[0-9a-f]{16}-(\w*)-\d+", path.name):
+            if match := re.fullmatch(r"[0-9a-f]{16}-(\w*)-\d+(\.json)?", path.name):
                 used = max(stat.st_atime, stat.st_mtime)
-                yield Entry("runtime cache", path, stat.st_size, used, f"kernels for {match[1]}", None)
+                what = "choice of kernels" if match[2] else "kernels"
+                yield Entry("runtime cache", path, stat.st_size, used, f"{what} for {match[1]}", None)
             elif path.suffix == ".partial" and time.time() - stat.st_mtime > _WRITING_SECONDS:
                 yield Entry(LITTER, path, stat.st_size, stat.st_mtime, "never finished", None)
 

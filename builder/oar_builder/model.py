@@ -75,7 +75,9 @@ class VisionLanguageModel:
             with blueprint.program("head") as program:
                 _choose(program, self.decoder.logits(program.read("last_state")))
             for rows in (1, *self.verify_rows):
-                with blueprint.program({1: "decode", most_rows: "verify"}.get(rows, f"verify_{rows}")) as program:
+                with blueprint.program(
+                    {1: "decode", most_rows: "verify"}.get(rows, f"verify_{rows}")
+                ) as program:
                     self._step(program, cache, rows)
             with blueprint.program("lanes") as program:
                 self._step(program, cache, self.lane_rows, LANES)

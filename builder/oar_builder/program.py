@@ -9,15 +9,13 @@ import numpy as np
 from oar_plugins import Param, Plugin
 from oar_plugins.dtypes import DTYPES
 from oar_plugins.plugin import ANY
-from oar_runtime.program import ALIGNMENT, Copy, LaunchKernel, Spec, View
+from oar_runtime.program import ALIGNMENT, TEMPORARY, Copy, LaunchKernel, Spec, View
 
 from .backend import Backend
 from .errors import BuildError
 from .segment import Profile, Segment
 from .tensor import Tensor
 from .weight import Weight
-
-TEMPORARY = "temporary"  # the prefix of buffers whose contents do not outlive a run
 
 
 @dataclass

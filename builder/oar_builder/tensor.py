@@ -117,7 +117,9 @@ class Tensor:
 
     def __mul__(self, other: Operand) -> "Tensor":
         alike = isinstance(other, float) or (isinstance(other, Tensor) and other.shape == self.shape)
-        return self.combine("PROD", other).made_by(Multiplied(self, cast("Tensor | float", other)) if alike else None)
+        return self.combine("PROD", other).made_by(
+            Multiplied(self, cast("Tensor | float", other)) if alike else None
+        )
 
     def __truediv__(self, other: Operand) -> "Tensor":
         return self.combine("DIV", other)

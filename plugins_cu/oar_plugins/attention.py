@@ -168,7 +168,9 @@ class MmaAttention(Attention):
     def tile(self) -> int:
         """The keys that a block takes at a time: as many as fit beside 16 rows of queries."""
         static = 5 * 1024
-        return next(n for n in (64, 32, 16) if self._shared_bytes(n, BLOCK_ROWS) + static <= MOST_SHARED_BYTES)
+        return next(
+            n for n in (64, 32, 16) if self._shared_bytes(n, BLOCK_ROWS) + static <= MOST_SHARED_BYTES
+        )
 
     @property
     def parts(self) -> int:

@@ -27,12 +27,16 @@ def allow_shared_bytes(function: Any, size: int) -> Any:
     return cu.cuFuncSetAttribute(function, attribute, size)[0]
 
 
-def launch(function: Any, shape: Shape, addresses: Sequence[int], stream: Any, *, overlap: bool = False) -> Any:
+def launch(
+    function: Any, shape: Shape, addresses: Sequence[int], stream: Any, *, overlap: bool = False
+) -> Any:
     """Returns the driver's status. `addresses` has one device pointer for each of the kernel's params.
 
     With `overlap`, it is a programmatic dependent launch, which needs code compiled for sm_90 or later.
     """
-    values = np.array([*addresses, shape.rows], np.uint64)  # the driver reads only as many as the kernel takes
+    values = np.array(
+        [*addresses, shape.rows], np.uint64
+    )  # the driver reads only as many as the kernel takes
     pointers = np.array([values.ctypes.data + 8 * i for i in range(len(values))], np.uint64)
     if not overlap:
         sizes = (*shape.grid, shape.threads, 1, 1, shape.shared_bytes)

@@ -123,7 +123,9 @@ class Matmul(Plugin):
         y = y[:, : self.outputs]
         if self.gelu:
             y = y * (1 + np.vectorize(math.erf)(y / math.sqrt(2))) / 2
-        given["output"][...] = _sigmoid(y) * wide["operand"] if self.sigmoid_gate else y + wide.get("operand", 0)
+        given["output"][...] = (
+            _sigmoid(y) * wide["operand"] if self.sigmoid_gate else y + wide.get("operand", 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,10 @@ class NormRows(Plugin):
     def params(self) -> tuple[Param, ...]:
         dtype, rows, whole = self.dtype, (self.rows, self.width), self.before + self.width + self.after
         present = [
-            (True, Param("x", "in", dtype, (ANY, self.width) if self.gathered else rows, lookup=self.gathered)),
+            (
+                True,
+                Param("x", "in", dtype, (ANY, self.width) if self.gathered else rows, lookup=self.gathered),
+            ),
             (self.gathered, Param("indices", "in", "int32", (self.rows,))),
             (self.normed, Param("norm_weight", "in", dtype, (self.width,))),
             (self.centered, Param("norm_bias", "in", dtype, (self.width,))),

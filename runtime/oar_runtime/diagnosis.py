@@ -69,7 +69,7 @@ def diagnose(device: str = "auto", engine: str | None = None) -> Iterator[Findin
     else:
         yield from _skipped("there is no NVRTC" if card else "no GPU is in use", "kernels", "graph")
     if engine is not None:
-        yield _engine(engine, device)
+        yield from _engine(engine, device)
 
 
 def _skipped(reason: str, *names: str) -> list[Finding]:
@@ -195,10 +195,19 @@ def _self_test(card: Card) -> list[Finding]:
     return [failure, *_skipped("the kernels did not run", "graph")]
 
 
-def _engine(path: str, device: str) -> Finding:
+def _engine(path: str, device: str) -> list[Finding]:
     """Loading on a card runs each decoding program once, so this tries TensorRT too."""
     try:
         with Engine.load(path, device) as engine:
-            return Finding("engine", "ok", f"{path} loads on {engine.device}")
+            found = [Finding("engine", "ok", f"{path} loads on {engine.device}")]
+            if engine.device == "cpu":
+                return found
+            name, reason = engine.kernels
+            fell_back = name != "fused" and any(each.fused for each in engine._manifest.programs.values())
     except (OarError, OSError) as error:
-        return Finding("engine", "failed", f"{path} does not load", str(error))
+        return [Finding("engine", "failed", f"{path} does not load", str(error))]
+    remedy = "Please report this with the output of `oar-run doctor --json`." if fell_back else None
+    return [
+        *found,
+        Finding("decode step", "warning" if fell_back else "ok", f"{name}, since {reason}", remedy),
+    ]

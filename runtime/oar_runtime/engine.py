@@ -17,7 +17,7 @@ from .decoding.scheduler import Scheduler
 from .decoding.strategies import job_type
 from .detectors import Detectors, Thresholds
 from .devices import open_device
-from .devices.base import Device
+from .devices.base import Device, Kernels
 from .documents import Detector, ModelLayout, Page, parse_document
 from .documents import Request as Crop
 from .documents.ranges import Pages
@@ -55,12 +55,14 @@ class Engine:
         rounding: bool = False,
         lanes: int | None = None,
         sha256: str | None = None,
+        kernels: str = "auto",
     ) -> "Engine":
         """`path` is a folder, a pack, a hub repository, or the URL of a pack with its `sha256`.
         `device` is auto, cpu, cuda or cuda:N.
 
         Without `graph`, CUDA steps run eagerly. With `rounding`, the CPU rounds to the artifact's dtype
         wherever a GPU would. Up to `lanes` requests share each step; by default as many as fit, up to 16.
+        `kernels` is auto, fused or tensorrt: which steps decode on a GPU.
         """
         artifact = open_artifact(path, sha256)
         artifact.check(weights=False)
@@ -70,7 +72,7 @@ class Engine:
                 f"{artifact.path} is a layout detector and reads no text. Pass it as --layout."
             )
         processor = pkgutil.resolve_name(recipe.processor)(artifact.path / MODEL_FILES)
-        opened = open_device(artifact, device, graph=graph, rounding=rounding, lanes=lanes)
+        opened = open_device(artifact, device, graph=graph, rounding=rounding, lanes=lanes, kernels=kernels)
         return cls(recipe, processor, opened, Detectors(artifact, opened.name, graph))
 
     @property
@@ -81,6 +83,11 @@ class Engine:
     @property
     def lanes(self) -> int:
         return self._device.lanes
+
+    @property
+    def kernels(self) -> Kernels:
+        """The `name` of the steps that decode, and the `reason` that they were chosen."""
+        return self._device.kernels
 
     @property
     def key(self) -> str:

@@ -11,6 +11,7 @@ from oar_plugins.dtypes import nbytes
 ALIGNMENT = 256  # bytes; TensorRT demands it of every address that it is given
 POOLS = (".keys", ".values")  # how the names of the cache's buffers end
 STATES = ".states"  # and those of recurrent state, which an artifact declares for one lane
+TEMPORARY = "temporary"  # how the names begin of buffers whose contents do not outlive a run
 SELF_TEST = "self_test"  # the program that tries TensorRT's float32 products, and its buffers' prefix
 
 Dims = Mapping[str, int]

@@ -77,6 +77,15 @@ def test_8_bits_nearly_halve_a_steps_bytes_and_add_no_launch(inspected, scheme):
         assert count(narrow[name], "gemm") == 0, name
 
 
+@pytest.mark.parametrize("flags", [{}, {"quantize": "int8"}])
+def test_a_fused_step_has_five_launches_a_layer_and_needs_little_memory(inspected, flags):
+    summary = inspected(**flags)
+    assert [summary["programs"][name]["fused_launches"] for name in STEPS] == [
+        5 * LAYERS + n for n in (8, 8, 8, 7)
+    ]
+    assert summary["device_memory"]["buffers"] <= 30e6 + 5e6  # TensorRT's steps alone need 30 MB
+
+
 def test_a_step_copies_nothing(inspected):
     for name in STEPS:
         assert count(inspected()["programs"][name], "copy", "Move", "Tran", "Conc", "Slic") == 0, name

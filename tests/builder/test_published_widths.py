@@ -1,5 +1,7 @@
 """No step copies or widens a weight: every family at its published widths, by TensorRT's own build log."""
 
+import re
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -7,8 +9,9 @@ import pytest
 from oar_builder import compile
 from oar_builder.backend import Plan
 from oar_builder.build_log import BuildLog
+from oar_plugins import nvrtc
 from oar_runtime.artifact import Artifact
-from oar_runtime.program import RunEngine
+from oar_runtime.program import RunEngine, views
 from tests.support.families import FAMILIES
 from tests.support.published import inspect_published
 
@@ -47,3 +50,17 @@ def test_no_step_copies_a_weight_and_every_matrix_is_aligned(tmp_path, name, qua
     shapes = {weight: built.specs[weight].shape for weight in names if len(built.specs[weight].shape) == 2}
     assert len(shapes) > 50
     assert not {weight: shape for weight, shape in shapes.items() if shape[0] % 16 or shape[1] % 16}
+
+    def weights_of(steps):
+        return {view.buffer for step in steps for view in views(step)} & built.weights.keys()
+
+    fused = [program for program in built.manifest.programs.values() if program.fused]
+    assert bool(fused) == (name != "jina-ocr")
+    assert all(weights_of(program.fused) == weights_of(program.steps) for program in fused)
+    sources = {step.plugin.source() for program in fused for step in program.fused if step.overlaps}
+    for source, architecture in product(sources, nvrtc.ARCHITECTURES if (name, quantize) != QUICK else ()):
+        log = nvrtc.compile_kernel(source, architecture).log
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}, (
+            architecture,
+            source[:600],
+        )

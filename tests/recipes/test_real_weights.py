@@ -86,6 +86,14 @@ def test_bf16_rounding_still_reads_the_text(folder):
 
 
 @pytest.mark.slow
+def test_the_fused_steps_give_the_stored_ids_in_bf16(folder, cuda):
+    with Engine.load(folder, "cuda", kernels="fused", lanes=1) as engine:
+        result = read(engine, "strip", max_new_tokens=12, speculation="off")
+    assert result.token_ids == PAGES["strip"]["token_ids"][:12]
+    assert cuda.launched["mma_attention"] >= 11 * 30 and not cuda.launched["attention"]
+
+
+@pytest.mark.slow
 def test_the_loop_guard_stops_the_real_loop(engine):
     assert read(engine, "strip", loop_guard=True, max_new_tokens=2000).finish_reason == "repetition"
 

@@ -113,7 +113,10 @@ class Driver:
 
     def reset(self, card):
         self.card, self.backwards = card, False
-        self.calls, self.launched = Counter(), Counter()  # by the driver's function, and by our kernel or "engine"
+        self.calls, self.launched = (
+            Counter(),
+            Counter(),
+        )  # by the driver's function, and by our kernel or "engine"
         self.clock, self.microseconds = 0, {"engine": 10}  # what a kernel takes, by name, if it is not 1
         self.tamper = lambda source: source  # changes kernels as they are loaded
         self.read_back_bytes = self.copied_bytes = 0
@@ -360,7 +363,9 @@ class Driver:
         self._get(function, "function").most_shared = int32(value)
 
     def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, parameters, extra):
-        self._launch(function, [int32(n) for n in (x, y, z, threads, ty, tz, shared)], stream, parameters, False)
+        self._launch(
+            function, [int32(n) for n in (x, y, z, threads, ty, tz, shared)], stream, parameters, False
+        )
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         config = LaunchConfig.from_address(config)

@@ -10,7 +10,11 @@ import threading
 from functools import cache
 from pathlib import Path
 
-FAULTS = {1: "a shuffle was reached by only part of a warp", 2: "an address is out of bounds or misaligned", 3: "a thread of an overlapping launch never waited for the kernel before it"}
+FAULTS = {
+    1: "a shuffle was reached by only part of a warp",
+    2: "an address is out of bounds or misaligned",
+    3: "a thread of an overlapping launch never waited for the kernel before it",
+}
 _one_at_a_time = threading.Lock()
 
 

@@ -1,5 +1,6 @@
 """Seeded inputs for the kernels of the fused step."""
 
+import re
 from dataclasses import asdict
 
 import numpy as np
@@ -47,8 +48,12 @@ def matmul_cases():
         "several rounds and a residual": layer(9, 4608, 24, added=True),
         "several rounds and a residual, int8": layer(16, 2056, 36, added=True, **int8),
         "the smallest": layer(1, 8, 1),
-        "a padded head of several tiles a block": layer(1, 72, 4211, out="fp32", padding=13, keeps_normed=True, **RMS),
-        "a padded head, int8": layer(33, 72, 347, out="fp32", padding=5, keeps_normed=True, **SANDWICH, **int8),
+        "a padded head of several tiles a block": layer(
+            1, 72, 4211, out="fp32", padding=13, keeps_normed=True, **RMS
+        ),
+        "a padded head, int8": layer(
+            33, 72, 347, out="fp32", padding=5, keeps_normed=True, **SANDWICH, **int8
+        ),
         "the widest norm": layer(16, 2560, 32, norm_offset=1.0, **RMS, **int8),
         "the widest sandwich norm": layer(3, 2560, 16, **SANDWICH),
         "LayerNorm, bias and GELU": layer(64, 104, 72, centered=True, biased=True, gelu=True, **RMS),
@@ -104,6 +109,12 @@ def mma_attention_cases():
     add("the most channels", causal(20, 16), 4, 1, 256)
     add("long and short lanes", causal(60, 17) + causal(5, 2, start=90) + UNUSED * 13, 7, 1, 64, lanes=16)
     return cases
+
+
+def split_by_row_count(source):
+    """An attention kernel that is right, but splits the keys another way when a step has many rows."""
+    source = re.sub(r"#define PARTS (\d+)", r"#define PARTS (row_count > 4 ? 1 : \1)", source)
+    return source.replace("if (part >= tiles) return;", "if (part >= min(tiles, PARTS)) return;")
 
 
 def timed_cases():

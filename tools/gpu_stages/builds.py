@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oar_builder.build import Settings, build
+from oar_runtime.artifact import Artifact
 from oar_runtime.devices.cuda.driver import find_card
 from oar_runtime.devices.cuda.suitability import RTX_TARGETS
 from tests.support.families import FAMILIES
@@ -61,6 +62,13 @@ def artifact(bench: Bench, model: Model) -> Path:
     target = (f"sm{architecture}",) if architecture in RTX_TARGETS else ()
     with playing_back(bench.bundle, model.title, architecture) if bench.bundle else nullcontext():
         return build(_settings(bench.work, model, backend=bench.backend, target=target))
+
+
+def best_kernels(built: Path) -> str:
+    """The fused steps wherever there are any, so that a fault in them fails a stage and is not hidden by `auto`."""
+    return (
+        "fused" if any(each.fused for each in Artifact.open(built).manifest.programs.values()) else "tensorrt"
+    )
 
 
 def build_together(bench: Bench, models: Iterable[Model]) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from oar_plugins import Argmax, Attention, Mask, Plugin, Sample, Verify, nvrtc
+from oar_plugins.attention import MmaAttention
 from oar_plugins.dtypes import DTYPES, nbytes
 from oar_plugins.state import STATE, Status, record
 from oar_plugins.stepping import Stage
@@ -57,7 +58,10 @@ class Rig:
             if given is not None:
                 gpu.upload(self.memory[param.name].address, given)
         cubins = [nvrtc.compile_kernel(plugin.source(), gpu.card.architecture).cubin for plugin in plugins]
-        self.functions = [gpu.load(cubin, plugin.name) for cubin, plugin in zip(cubins, plugins, strict=True)]
+        self.functions = [
+            gpu.load(cubin, plugin.name, plugin.shared_bytes)
+            for cubin, plugin in zip(cubins, plugins, strict=True)
+        ]
 
     def enqueue(self, times: int = 1) -> None:
         for function, plugin in list(zip(self.functions, self.plugins, strict=True)) * times:
@@ -105,10 +109,11 @@ def against_twins(bench: Bench) -> None:
         for rows, length in (
             [(1, 40)] if bench.small else [(1, 512), (1, 4096), (1, 16000), (4, 4096), (16, 4096)]
         ):
-            plugin = Attention(rows, "bf16", 16, 8, 128, True, 128**-0.5)
-            timed[f"attention, {rows} rows over {length}"] = cases.attention_case(
-                plugin, cases.causal(length, rows)
-            )
+            for kind in (Attention, MmaAttention):
+                plugin = kind(rows, "bf16", 16, 8, 128, True, 128**-0.5)
+                timed[f"{kind.name}, {rows} rows over {length}"] = cases.attention_case(
+                    plugin, cases.causal(length, rows)
+                )
         logits = np.random.default_rng(0).standard_normal((1, 59392), np.float32) * 3
         timed["argmax"] = cases.Case(Argmax(1, 59392), {"logits": logits})
         timed["sample, top-k and top-p"] = cases.sample_case(logits, temperature=1, top_k=50, top_p=0.9)

@@ -14,7 +14,7 @@ from tests.support.oracle import assert_close, forced_trace, noise_image
 from tests.support.pp_doclayout import write_detector
 
 from . import Bench, SkippedError
-from .builds import Model, artifact, build_together, checkpoint, flagship, small_models
+from .builds import Model, artifact, best_kernels, build_together, checkpoint, flagship, small_models
 
 IMAGE, TEXT = noise_image(211, 157), "Read this."
 TOLERANCE = {"fp32": 2e-4, "bf16": 4e-2}  # of the largest logit; float32 sums run in another order on a GPU
@@ -52,7 +52,7 @@ def _compare(bench: Bench, model: Model) -> float | None:
     theirs = family.expected(checkpoint(bench.work, model), [IMAGE], TEXT, 12)
     results = []
     for graph in (False, True):
-        with Engine.load(built, "cuda", graph=graph) as engine:
+        with Engine.load(built, "cuda", graph=graph, kernels=best_kernels(built)) as engine:
             ours = forced_trace(engine, [IMAGE], TEXT, theirs.token_ids) if family.causal else None
             results.append(
                 engine.generate(
@@ -81,7 +81,7 @@ def _compare_layout(bench: Bench) -> int:
 
 
 def speculation(bench: Bench) -> None:
-    """In float32 no drafter may change a token, under penalties, sampling, a full cache and long positions."""
+    """No drafter or lane may change a token in float32, or a bit on the fused steps."""
     requests: dict[str, dict[str, Any]] = {
         "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "no_repeat_ngram_size": 3},
         "sampled": {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "seed": 1},
@@ -90,12 +90,13 @@ def speculation(bench: Bench) -> None:
     if not bench.small:
         requests["a full cache past position 4,096"] = {"prompt": "x" * 4500, "max_new_tokens": 999}
         drafting |= {"hunyuan-ocr": "dflash", "hpd-parsing": "mtp", "xiaomi-ocr": "lookup"}
-    for name, drafter in drafting.items():
-        with Engine.load(artifact(bench, Model(name, "fp32")), "cuda") as engine:
+    for model in (Model(name, dtype) for dtype in ("bf16", "fp32") for name in drafting):
+        built = artifact(bench, model)
+        with Engine.load(built, "cuda", kernels=best_kernels(built)) as engine:
             for title, options in requests.items():
-                with bench.part(f"{name}, {title}"):
+                with bench.part(part := f"{model.title}, {title}"):
                     bench.note(
-                        f"{name}, {title}: accepted", _speculate(engine, drafter, options, bench.small)
+                        f"{part}: accepted", _speculate(engine, drafting[model.family], options, bench.small)
                     )
 
 
@@ -115,5 +116,6 @@ def _speculate(engine: Engine, drafter: str, options: dict[str, Any], small: boo
             results[title] = engine.generate(image, speculation="lookup", **options)
     for title, result in results.items():
         assert result.token_ids == plain.token_ids, f"{title} drafts changed a token"
-        np.testing.assert_allclose(result.logprobs, plain.logprobs, atol=1e-3)
+        exact = engine.kernels.name == "fused"
+        np.testing.assert_allclose(result.logprobs, plain.logprobs, rtol=0, atol=0 if exact else 1e-3)
     return {title: result.stats.accepted for title, result in results.items()}

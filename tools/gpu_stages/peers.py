@@ -8,6 +8,7 @@ import numpy as np
 from peer_sides import Answer, repeated
 
 from oar_plugins import Attention
+from oar_plugins.attention import MmaAttention
 from oar_plugins.dtypes import DTYPES
 from oar_runtime import Engine
 from oar_runtime.bench.hardware import best_seconds
@@ -40,7 +41,7 @@ def attention_against_torch(bench: Bench) -> None:
     with open_gpu() as gpu:
         for rows, length in sizes:
             with bench.part(title := f"{rows} rows over {length}"):
-                plugin = Attention(rows, "bf16", 16, 8, 128, True, 128**-0.5)
+                plugin = MmaAttention(rows, "bf16", 16, 8, 128, True, 128**-0.5)
                 case = cases.attention_case(plugin, cases.causal(length, rows))
                 case.arrays["cosines"][:], case.arrays["sines"][:] = 1, 0  # so both get the same queries
                 rig = Rig(gpu, [plugin], case.arrays)
@@ -101,7 +102,7 @@ def decode_against_transformers(bench: Bench) -> None:
     model, tokens = flagship(bench.small), tokens_to_time(bench)
     image, repeats = (noise_image(60, 40), 1) if bench.small else (noise_image(700, 300), 3)
 
-    with Engine.load(artifact(bench, model), "cuda") as engine:
+    with Engine.load(artifact(bench, model), "cuda", kernels="fused") as engine:
         stops, ids = list(engine._processor.stop_tokens), engine._prepare(image).prompt.ids.tolist()
 
         def read(picture: Any) -> Answer:

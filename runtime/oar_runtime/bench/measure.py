@@ -91,6 +91,8 @@ def measure(
         dtype=artifact.manifest.dtype,
         device=engine.device,
         hardware=name,
+        kernels=engine.kernels.name,
+        kernels_reason=engine.kernels.reason,
         repeats=repeats,
         load_seconds=load_seconds,
         first_request_seconds=first.seconds,

@@ -45,6 +45,8 @@ class Report:
     dtype: str
     device: str
     hardware: str
+    kernels: str  # fused, tensorrt or numpy
+    kernels_reason: str
     repeats: int
     load_seconds: float
     first_request_seconds: float  # the warm-up, which is in no other figure

@@ -36,6 +36,7 @@ def as_text(report: Report) -> str:
         "repeats": str(report.repeats),
     }
     parts = [table(f"{report.recipe} ({report.dtype}) on {report.device}", [(report.hardware, overall)])]
+    parts[0] += f"\nKernels: {report.kernels}, since {printable(report.kernels_reason)}."
     for name, runs in itertools.groupby(report.runs, lambda run: run.file):
         parts.append(table(name, [(run.speculation, _run(run)) for run in runs]))
     if report.together:

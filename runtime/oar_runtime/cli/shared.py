@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ..building import built
+from ..devices.base import KERNEL_CHOICES
 from ..engine import Engine
 from ..options import SPECULATION, Options
 
@@ -23,6 +24,7 @@ class Setup:
     rounding: bool
     options: dict[str, Any]  # only those that were given, so that the recipe's defaults hold
     lanes: int | None = None
+    kernels: str = "auto"
 
     def request(self, task: str | None, prompt: str | None) -> dict[str, Any]:
         if task is not None and prompt is not None:
@@ -31,7 +33,14 @@ class Setup:
 
     def load(self) -> Engine:
         path = self.engine or built(self.model or "", self.recipe)
-        return Engine.load(path, self.device, graph=self.graph, rounding=self.rounding, lanes=self.lanes)
+        return Engine.load(
+            path,
+            self.device,
+            graph=self.graph,
+            rounding=self.rounding,
+            lanes=self.lanes,
+            kernels=self.kernels,
+        )
 
 
 def _token_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -48,6 +57,13 @@ _FLAGS = [
     click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]"),
     click.option(
         "--lanes", type=int, help="Requests that share a step.  [default: as many as fit, up to 16]"
+    ),
+    click.option(
+        "--kernels",
+        type=click.Choice(KERNEL_CHOICES),
+        default="auto",
+        show_default=True,
+        help="Which steps decode on a GPU. auto checks and times both, once for each card.",
     ),
     click.option("--no-graph", is_flag=True, help="Launch CUDA steps one by one."),
     click.option(
@@ -109,6 +125,7 @@ def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
             given.pop("rounding"),
             options,
             given.pop("lanes"),
+            given.pop("kernels"),
         )
         return command(setup=setup, **given)
 

@@ -36,9 +36,9 @@ class DiffusionLane(Lane):
         """No padding: its mask is written for the real rows alone."""
         return tokens
 
-    def chunks(self, size: int) -> Iterator[range]:
+    def chunks(self, length: int, size: int) -> Iterator[range]:
         """Blocks are counted back from the prompt's end, and no chunk may cut through one."""
-        block, length = unmask_kernel(self.device).rows, len(self.tokens)
+        block = unmask_kernel(self.device).rows
         for first in range(-(-length % block), length, size):
             slots = range(max(first, 0), min(first + size, length))
             self.device.write("prefill.visible", length - (length - 1 - np.array(slots)) // block * block)
@@ -62,6 +62,10 @@ class DiffusionJob(Job):
     def context(cls, device: Device) -> int:
         """The last block is denoised whole, however few of its tokens are kept."""
         return super().context(device) - unmask_kernel(device).rows + 1
+
+    def to_prefill(self) -> int:
+        """Its steps cannot replay tokens."""
+        return len(self.lane.tokens)
 
     def choose_drafters(self, alone: bool) -> None:
         """There is nothing to draft."""

@@ -139,6 +139,9 @@ class Branch(Job):
             self.abandon()
         return super().interrupted()
 
+    def to_prefill(self) -> int:
+        return self._parent.to_prefill() if self.lane.device.batch_invariant else super().to_prefill()
+
     def take(self, round: Round) -> None:
         self._parent.count(self, round)
         super().take(round)

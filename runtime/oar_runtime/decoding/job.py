@@ -100,7 +100,7 @@ class Job:
         self.choose_drafters(alone and not self._ids)
         if self.lender and shared:
             lane.state["shared_start"] = self.lender.lane.state["start"]
-            return lane.resume()
+            return lane.resume(shared)  # prefill cannot read another's span
         lane.sit(alone=True)
         try:
             for _ in lane.see():
@@ -112,14 +112,20 @@ class Job:
 
         started = time.perf_counter()
         try:
-            for length in lane.prefill():
+            for length in lane.prefill(prefilled := self.to_prefill()):
                 for drafter in self.drafters:
                     drafter.prefilled(length)
                 if self.interrupted():
                     return
+            if prefilled < len(lane.tokens):
+                return lane.resume(prefilled)
             self.first_token()
         finally:
             self._seconds.prefill += time.perf_counter() - started
+
+    def to_prefill(self) -> int:
+        """How many of its tokens prefill caches. Batch-invariant steps replay the rest, and so give the same bits."""
+        return len(self.request.prompt.ids if self.lane.device.batch_invariant else self.lane.tokens)
 
     def first_token(self) -> None:
         self.lane.device.run("head")

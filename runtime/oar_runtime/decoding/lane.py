@@ -85,21 +85,22 @@ class Lane:
                 at += rows
                 yield
 
-    def chunks(self, size: int) -> Iterator[range]:
-        length = len(self.tokens)
+    def chunks(self, length: int, size: int) -> Iterator[range]:
         return (range(first, min(first + size, length)) for first in range(0, length, size))
 
     def first_chunk_rows(self, tokens: int) -> int:
         """The rows of cache that prefill writes for a first chunk of so many tokens."""
         return self.device.padded_rows(tokens)
 
-    def prefill(self) -> Iterator[int]:
-        """Caches all its tokens a chunk at a time, pausing after each with the number done."""
-        device, length = self.device, len(self.tokens)
+    def prefill(self, length: int | None = None) -> Iterator[int]:
+        """Caches its first tokens, or all, a chunk at a time, pausing after each with the number done."""
+        device, length = self.device, length or len(self.tokens)
         chunk, start = device.buffers["prefill.tokens"].shape[0], int(self.state["start"])
         ring = device.buffers["features"].shape[0] if "features" in device.buffers else 1
-        image_rows = np.pad(self.prompt.image_rows, (0, length - len(self.prompt.ids)), constant_values=-1)
-        for slots in self.chunks(chunk):
+        image_rows = np.pad(
+            self.prompt.image_rows, (0, len(self.tokens) - len(self.prompt.ids)), constant_values=-1
+        )
+        for slots in self.chunks(length, chunk):
             past, rows = slots.start, len(slots) if slots.start else self.first_chunk_rows(len(slots))
             padding = (0, rows - len(slots))  # no real row sees these, and later tokens overwrite them
             device.write("prefill.tokens", np.pad(self.tokens[past : slots.stop], padding))
@@ -112,10 +113,10 @@ class Lane:
             device.run("prefill", rows=rows, start=start, past=past, end=start + past, ring_at=past % ring)
             yield slots.stop
 
-    def resume(self) -> None:
-        """Caches its tokens after a shared prefix, which prefill cannot read, as drafts whose verdict is dropped."""
+    def resume(self, cached: int) -> None:
+        """Caches its tokens after the first `cached` by decode steps, as drafts whose verdict is dropped."""
         tokens, most = self.tokens, max(self._programs)
-        for count in range(self.state["shared"] + 1, len(tokens), most):
+        for count in range(cached + 1, len(tokens), most):
             self.tokens = tokens[:count]
             self.sit(alone=True)
             if drafts := tokens[count:-1][: most - 1]:

@@ -2,20 +2,30 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
 from ..artifact import Artifact
 from ..program import POOLS, STATES, Spec
 
+KERNEL_CHOICES = ("auto", "fused", "tensorrt")
 MOST_LANES = 16
 ROWS_A_LANE = 1024  # of cache, on average; the pool is never smaller than the context
+
+
+class Kernels(NamedTuple):
+    """Which steps decode, and why: `fused` or `tensorrt` on a GPU, and `numpy` on the CPU."""
+
+    name: str
+    reason: str
 
 
 class Device(ABC):
     """Holds an artifact's buffers and runs its programs, in the order given. One thread at a time."""
 
     name: str
+    kernels = Kernels("numpy", "the cpu device computes TensorRT's networks itself")
     queue_depth: int  # steps worth queuing before the host looks at their result
     least_sharing = 2  # fewer sequences than this are faster one after another
 
@@ -23,6 +33,11 @@ class Device(ABC):
         self.artifact = artifact
         self.plan_lanes(1)
         self.programs = artifact.manifest.programs
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a row of a decode step has the same bits whatever else the step holds."""
+        return self.kernels.name == "fused"
 
     def plan_lanes(self, lanes: int) -> None:
         """Sizes the cache pool. Only before anything is allocated."""

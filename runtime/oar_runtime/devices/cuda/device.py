@@ -10,15 +10,18 @@ from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact, aligned
 from ...errors import DeviceError
-from ...program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, View, views
+from ...program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View, views
 from ..base import MOST_LANES, Device
 from . import buckets, suitability
 from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_card
 from .float32 import check_float32
+from .kernel_choice import choose_kernels
 from .ranges import named_range
 from .tensorrt import Context, Plans
 
 log = logging.getLogger("oar")
+
+LEAST_OVERLAP = 90  # the first architecture with programmatic dependent launch
 
 
 class CudaDevice(Device):
@@ -27,7 +30,13 @@ class CudaDevice(Device):
     queue_depth = 8
 
     def __init__(
-        self, artifact: Artifact, ordinal: int = 0, *, graph: bool = True, lanes: int | None = 1
+        self,
+        artifact: Artifact,
+        ordinal: int = 0,
+        *,
+        graph: bool = True,
+        lanes: int | None = 1,
+        kernels: str = "auto",
     ) -> None:
         super().__init__(artifact)
         self.name = f"cuda:{ordinal}"
@@ -36,23 +45,26 @@ class CudaDevice(Device):
         suitability.check_card(artifact, card)
         self._plans = Plans(artifact, card)
         self._places: dict[str, tuple[Allocation, int]] = {}  # by buffer or weight, with the byte offset
+        self._architecture = suitability.best_cubin(artifact.manifest.kernel_targets, card)
+        self._steps: dict[str, tuple[Step, ...]] = {}  # the list that each program runs
         self._functions: dict[str, Any] = {}
         self._contexts: dict[tuple[str, int, bool], Context] = {}  # by program, step, and whether for buckets
         self._buckets: dict[str, list[Dims]] = {}  # by program
         self._graphs: dict[str, Graph] = {}
         self._ranges = {name: named_range(name) for name in self.programs}
         self._static = [name for name, program in self.programs.items() if program.static]
-        self._graphed = set(self._static if graph else ())
-        self._gpu = Gpu(card)
+        self._graph = graph
+        self._graphed: set[str] = set()
+        self.gpu = Gpu(card)
         try:
             with self.active():
-                self._load(lanes)
+                self._load(lanes, kernels)
         except BaseException:
             self.close()
             raise
 
     def active(self) -> AbstractContextManager[None]:
-        return self._gpu.active()
+        return self.gpu.active()
 
     def padded_rows(self, rows: int) -> int:
         sizes = [dims["rows"] for dims in self._buckets.get("prefill", ()) if not dims["past"]]
@@ -62,26 +74,38 @@ class CudaDevice(Device):
         spec = self.buffers[buffer]
         if rows.shape[1:] != spec.shape[1:]:
             raise ValueError(f"{buffer} is {spec}, and cannot take {rows.shape}")
-        self._gpu.upload(self._address(View(buffer, at, len(rows)), {}), np.asarray(rows, DTYPES[spec.dtype]))
+        self.gpu.upload(self._address(View(buffer, at, len(rows)), {}), np.asarray(rows, DTYPES[spec.dtype]))
 
-    def read(self, buffer: str, rows: int | None = None) -> np.ndarray:
+    def read(self, buffer: str, rows: int | None = None, at: int = 0) -> np.ndarray:
         spec = self.buffers[buffer]
         rows = spec.shape[0] if rows is None else rows
-        data = self._gpu.download(self._address(View(buffer, 0, rows), {}), rows * spec.row_bytes)
+        data = self.gpu.download(self._address(View(buffer, at, rows), {}), rows * spec.row_bytes)
         return data.view(DTYPES[spec.dtype]).reshape(rows, *spec.shape[1:])
 
     def run(self, program: str, **dims: int) -> None:
         graph = self._graphs.get(program)
         with self._ranges[program]:
             if graph and graph.executable:
-                self._gpu.replay(graph)
+                self.gpu.replay(graph)
                 return
             self._enqueue(program, dims)
         if program in self._graphed:  # that run was the warm-up which TensorRT needs before a capture
             self._capture(program)
 
     def wait(self) -> None:
-        self._gpu.wait()
+        self.gpu.wait()
+
+    def clear(self, buffer: str) -> None:
+        self.gpu.zero(self._places[buffer][0])
+
+    def use_steps(self, *, fused: bool) -> None:
+        """Prepares and captures every program, with its fused steps if they are wanted and it has any."""
+        for buffer in self.buffers:
+            self.clear(buffer)  # zeroed buffers hold an idle sequence, so that the first run is harmless
+        for name, program in self.programs.items():
+            steps = program.fused if fused and program.fused else program.steps
+            if self._steps.get(name) is not steps:
+                self._prepare(name, steps)
 
     def replace(self, buffer: str) -> None:
         """Gives a buffer new, zeroed storage. Graphs that used the old are dropped, and captured again."""
@@ -100,10 +124,10 @@ class CudaDevice(Device):
                     with suppress(CudaError):
                         graph.drop()
             self._plans.close()
-        self._gpu.close()
+        self.gpu.close()
 
-    def _load(self, lanes: int | None) -> None:
-        artifact, gpu = self.artifact, self._gpu
+    def _load(self, lanes: int | None, kernels: str) -> None:
+        artifact, gpu = self.artifact, self.gpu
         suitability.check_memory(artifact, gpu.card, gpu.free_memory())
         self._fit_lanes(lanes)
         self._specs = artifact.specs | self.buffers
@@ -118,24 +142,42 @@ class CudaDevice(Device):
             gpu.upload(weights.address + offset, tensor.map())
             offset += aligned(tensor.spec.nbytes)
 
-        architecture = suitability.best_cubin(artifact.manifest.kernel_targets, gpu.card)
-        for name, program in self.programs.items():
-            for index, step in enumerate(program.steps):
-                if isinstance(step, RunEngine):
-                    self._contexts[name, index, False] = self._plans.context(step.engine)
-                elif isinstance(step, LaunchKernel) and step.kernel not in self._functions:
-                    image = artifact.kernel(step.kernel, architecture)
-                    self._functions[step.kernel] = gpu.load(image, step.plugin.name)
-        for name in self._static:
-            self.run(name)  # harmless: zeroed buffers hold an idle sequence
-        for name in self.programs:
-            if name not in self._static:
-                self._warm_up(name)
+        # Without graphs the host's launches decide the times, so such a verdict must not bind later loads.
+        verdict = self._plans.cache_file.with_suffix(".json")
+        self.kernels = choose_kernels(self, kernels, verdict, remember=self._graph)
         check_float32(self)
         for buffer in self.buffers:
-            gpu.zero(self._places[buffer][0])
+            self.clear(buffer)
         self.wait()
         self._plans.save_cache()
+
+    def _prepare(self, name: str, steps: tuple[Step, ...]) -> None:
+        self._steps.pop(name, None)
+        if graph := self._graphs.pop(name, None):
+            self.wait()
+            graph.drop()
+        for index, step in enumerate(steps):
+            if isinstance(step, RunEngine) and (name, index, False) not in self._contexts:
+                self._contexts[name, index, False] = self._plans.context(step.engine)
+            elif isinstance(step, LaunchKernel) and step.kernel not in self._functions:
+                self._functions[step.kernel] = self._load_kernel(step)
+        self._steps[name] = steps
+        if name not in self._static:
+            return self._warm_up(name)
+        if self._graph:
+            self._graphed.add(name)
+        self.run(name)
+
+    def _load_kernel(self, step: LaunchKernel) -> Any:
+        steps = (each for program in self.programs.values() for each in program.steps + program.fused)
+        sizes = (
+            each.shared_bytes
+            for each in steps
+            if isinstance(each, LaunchKernel) and each.kernel == step.kernel
+        )
+        return self.gpu.load(
+            self.artifact.kernel(step.kernel, self._architecture), step.plugin.name, max(sizes)
+        )
 
     def _warm_up(self, name: str) -> None:
         """Runs a program of varying size on its generic kernels, and then at each bucket's size."""
@@ -154,20 +196,20 @@ class CudaDevice(Device):
     def _fit_lanes(self, wanted: int | None) -> None:
         """Left to choose, it takes at most half of the memory that one lane would leave free."""
         alone = sum(spec.nbytes for spec in self.buffers.values())
-        spare = self._gpu.free_memory() - self.artifact.device_memory.total
+        spare = self.gpu.free_memory() - self.artifact.device_memory.total
         for lanes in [wanted] if wanted else range(MOST_LANES, 0, -1):
             self.plan_lanes(lanes)
             extra = sum(spec.nbytes for spec in self.buffers.values()) - alone
             if extra <= (spare if wanted else spare // 2):
                 return
         raise DeviceError(
-            f"{wanted} lanes need {extra / 1e9:.2f} GB more than one, and {self._gpu.card} has "
+            f"{wanted} lanes need {extra / 1e9:.2f} GB more than one, and {self.gpu.card} has "
             f"{spare / 1e9:.2f} GB to spare. Lower --lanes."
         )
 
     def _allocate(self, buffer: str) -> None:
-        allocation = self._gpu.allocate(self.buffers[buffer].nbytes)
-        self._gpu.zero(allocation)
+        allocation = self.gpu.allocate(self.buffers[buffer].nbytes)
+        self.gpu.zero(allocation)
         self._places[buffer] = allocation, 0
 
     def _address(self, view: View, dims: Dims) -> int:
@@ -179,17 +221,22 @@ class CudaDevice(Device):
 
     def _enqueue(self, program: str, dims: Dims) -> None:
         in_bucket = any(bucket.items() <= dims.items() for bucket in self._buckets.get(program, ()))
-        for index, step in enumerate(self.programs[program].steps):
+        can_overlap, previous_overlaps = (self._architecture or 0) >= LEAST_OVERLAP, False
+        for index, step in enumerate(self._steps[program]):
+            overlaps = can_overlap and isinstance(step, LaunchKernel) and step.overlaps
             match step:
                 case RunEngine():
                     self._enqueue_engine(self._contexts[program, index, in_bucket], step, dims)
                 case LaunchKernel():
                     addresses = [self._address(view, dims) for view in step.args]
-                    self._gpu.launch(self._functions[step.kernel], step, addresses)
+                    self.gpu.launch(
+                        self._functions[step.kernel], step, addresses, overlap=overlaps and previous_overlaps
+                    )
                 case Copy():
                     span = step.source.span(dims)
                     size = (span.stop - span.start) * self._specs[step.source.buffer].row_bytes
-                    self._gpu.copy(self._address(step.target, dims), self._address(step.source, dims), size)
+                    self.gpu.copy(self._address(step.target, dims), self._address(step.source, dims), size)
+            previous_overlaps = overlaps
 
     def _enqueue_engine(self, context: Context, step: RunEngine, dims: Dims) -> None:
         for i, view in enumerate(step.inputs):
@@ -199,17 +246,19 @@ class CudaDevice(Device):
             context.bind(f"in{i}", address, shape)
         for i, view in enumerate(step.outputs):
             context.bind(f"out{i}", self._address(view, dims))
-        context.enqueue(self._scratch.address, self._scratch.size, int(self._gpu.stream))
+        context.enqueue(self._scratch.address, self._scratch.size, int(self.gpu.stream))
 
     def _capture(self, program: str) -> None:
-        steps = self.programs[program].steps
+        steps = self._steps[program]
         storage = {self._places[view.buffer][0] for step in steps for view in views(step)} | {self._scratch}
-        contexts = [context for (owner, *_), context in self._contexts.items() if owner == program]
+        contexts = [
+            self._contexts[program, i, False] for i, step in enumerate(steps) if isinstance(step, RunEngine)
+        ]
         self.wait()  # a failure of the warm-up is a real one, and must not pass for a refused capture
         try:
-            if not all(context.capturable(int(self._gpu.stream)) for context in contexts):
+            if not all(context.capturable(int(self.gpu.stream)) for context in contexts):
                 raise DeviceError("TensorRT says that one of its engines cannot be captured.")
-            self._graphs[program] = self._gpu.capture(lambda: self._enqueue(program, {}), list(storage))
+            self._graphs[program] = self.gpu.capture(lambda: self._enqueue(program, {}), list(storage))
         except DeviceError as error:
             self._graphed.discard(program)
             reason = error.summary if isinstance(error, CudaError) else str(error)

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from oar_plugins import Argmax, Attention, Mask, Param, Plugin, Sample, Verify, nvrtc
+from oar_plugins.attention import MmaAttention
 from oar_plugins.delta_net import DeltaNet, DeltaNetPrepare, DeltaNetScan
 from oar_plugins.diffusion import StageDenoise, Unmask
 from oar_plugins.draft_head import ProposeHead, StageHead
 from oar_plugins.dtypes import DTYPES
 from oar_plugins.experts import ExpertsDown, ExpertsUp
+from oar_plugins.matmul import Matmul, NormRows
 from oar_plugins.plugin import ANY
 from oar_plugins.state import OPTIONS, STATE, Status
 from oar_plugins.stepping import KeepRows, Propose, Stage, StageBlock, StageDraft
@@ -25,6 +27,9 @@ EXPERTS = (ROWS, "bf16", False, 64, 24, 10, 3, 2)
 KERNELS: tuple[Plugin, ...] = (
     Stage(ROWS),
     Attention(ROWS, "bf16", 16, 8, 128, True, 128**-0.5),
+    MmaAttention(ROWS, "bf16", 16, 8, 128, True, 128**-0.5),
+    NormRows(ROWS, "bf16", 72, normed=True, epsilon=1e-5),
+    Matmul(ROWS, "bf16", 72, 40, "bf16", post_normed=True, normed=True, epsilon=1e-5, gated=True),
     DeltaNet(*DELTA_NET, 1e-6),
     DeltaNetPrepare(*DELTA_NET),
     DeltaNetScan(*DELTA_NET),
@@ -55,7 +60,11 @@ class SelfTest:
         self._start = _starting_values()
         self._memory = {buffer: gpu.allocate(array.nbytes) for buffer, array in self._start.items()}
         self._functions = {
-            kernel: gpu.load(nvrtc.compile_kernel(kernel.source(), gpu.card.architecture).cubin, kernel.name)
+            kernel: gpu.load(
+                nvrtc.compile_kernel(kernel.source(), gpu.card.architecture).cubin,
+                kernel.name,
+                kernel.shared_bytes,
+            )
             for kernel in KERNELS
         }
 

@@ -91,7 +91,7 @@ class Plans:
             )
         self._contexts: list[Context] = []
         name = f"{artifact.manifest.key}-{''.join(filter(str.isalnum, card.name))}-{card.driver}"
-        self._cache_file = runtime_cache_folder() / name
+        self.cache_file = runtime_cache_folder() / name
         self._cached = b""
 
     @property
@@ -136,7 +136,7 @@ class Plans:
             return
         if (data := bytes(blob)) != self._cached:
             try:
-                write_atomically(self._cache_file, data)
+                write_atomically(self.cache_file, data)
                 self._cached = data
             except OSError as error:
                 log.warning("Compiled kernels were not kept (%s). Set OAR_HOME to a writable folder.", error)
@@ -158,7 +158,7 @@ class Plans:
         if self._cache is None:
             self._cache = config.create_runtime_cache()
             try:
-                self._cached = self._cache_file.read_bytes()
+                self._cached = self.cache_file.read_bytes()
             except OSError:
                 self._cached = b""
             if self._cached and not self._cache.deserialize(self._cached):
