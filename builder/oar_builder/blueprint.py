@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from oar_plugins import Plugin
 from oar_runtime.network import Network
@@ -29,15 +30,16 @@ class Blueprint:
     def __init__(self, backend: Backend, dtype: str, quantize: str | None = None) -> None:
         self.backend, self.storage, self.quantize = backend, Storage(dtype), quantize
         self.programs: dict[str, list[Step]] = {}
-        self.fused: dict[str, list[Step]] = {}
+        self.fused: dict[str, list[list[Step]]] = {}  # for each of a program's steps
         self.unfused: dict[str, str] = {}  # why a program has no fused steps
         self.weight_bytes: dict[str, int] = {}
         self.engines: dict[str, Engine] = {}
         self._builders: dict[str, ProgramBuilder] = {}
+        self._buffer_names: dict[str, dict[str, str]] = {}  # of each program's temporaries
 
     @property
     def kernels(self) -> dict[str, Plugin]:
-        steps = (step for steps in (*self.programs.values(), *self.fused.values()) for step in steps)
+        steps = chain(*self.programs.values(), *chain(*self.fused.values()))
         return {step.kernel: step.plugin for step in steps if isinstance(step, LaunchKernel)}
 
     @contextmanager
@@ -48,7 +50,8 @@ class Blueprint:
             builder.quantize = self.quantize
         yield builder
         steps = [self._close(step, name) if isinstance(step, Segment) else step for step in builder.steps]
-        self.programs[name] = self._share_temporaries(steps, builder.temporaries)
+        self._buffer_names[name] = names = self._share_temporaries(steps, builder.temporaries, TEMPORARY)
+        self.programs[name] = [_renamed(step, names) for step in steps]
         self._builders[name] = builder
         self.weight_bytes[name] = sum(self._weight_bytes(step, dims) for step in steps)
 
@@ -67,8 +70,11 @@ class Blueprint:
             self.storage.buffers = buffers
             self.unfused |= dict.fromkeys(builders, str(error))
         else:
-            for name, steps in fused.items():
-                self.fused[name] = self._share_temporaries(steps, builders[name].temporaries)
+            for name, groups in fused.items():  # what crosses a cut lies in the same buffer in both lists
+                names = self._buffer_names[name]
+                inner = {each: spec for each, spec in builders[name].temporaries.items() if each not in names}
+                names = names | self._share_temporaries(list(chain(*groups)), inner, f"{TEMPORARY}.fused")
+                self.fused[name] = [[_renamed(step, names) for step in group] for group in groups]
 
     def _close(self, segment: Segment, title: str) -> RunEngine:
         if not segment.outputs:
@@ -80,8 +86,8 @@ class Blueprint:
         self.engines.setdefault(name, Engine(title, segment, network))
         return RunEngine(name, tuple(segment.inputs), tuple(segment.outputs))
 
-    def _share_temporaries(self, steps: list[Step], specs: Mapping[str, Spec]) -> list[Step]:
-        """Temporaries of one shape take turns in a few buffers. None is reused within the step that frees it."""
+    def _share_temporaries(self, steps: list[Step], specs: Mapping[str, Spec], prefix: str) -> dict[str, str]:
+        """Each temporary's buffer. Those of one shape take turns, but never within the step that frees one."""
         last_use = {view.buffer: index for index, step in enumerate(steps) for view in views(step)}
         busy: dict[Spec, set[str]] = defaultdict(set)
         names: dict[str, str] = {}
@@ -89,14 +95,14 @@ class Blueprint:
             used = [name for name in dict.fromkeys(view.buffer for view in views(step)) if name in specs]
             for temporary in (name for name in used if name not in names):
                 dtype, shape = spec = specs[temporary]
-                stem = f"{TEMPORARY}.{dtype}.{'x'.join(map(str, shape))}"
+                stem = f"{prefix}.{dtype}.{'x'.join(map(str, shape))}"
                 candidates = (f"{stem}.{number}" for number in range(len(busy[spec]) + 1))
                 names[temporary] = next(name for name in candidates if name not in busy[spec])
                 busy[spec].add(names[temporary])
                 self.storage.declare(names[temporary], dtype, *shape)
             for temporary in (name for name in used if last_use[name] == index):
                 busy[specs[temporary]].remove(names[temporary])
-        return [_renamed(step, names) for step in steps]
+        return names
 
     def _weight_bytes(self, step: Step, dims: Mapping[str, Profile]) -> int:
         """Of a table that is only looked up, just the rows that are taken."""

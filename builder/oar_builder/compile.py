@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,7 @@ def finish_programs(
             if step.inputs[index].buffer in weights
         )
         costs = theirs + ours, blueprint.weight_bytes[name] + copied, copied
-        fused = tuple(blueprint.fused.get(name, ()))
-        programs[name] = Program(tuple(steps), *costs, fused, blueprint.unfused.get(name))
+        groups = blueprint.fused.get(name, [])
+        fused = tuple(chain(*groups)), tuple(map(len, groups))
+        programs[name] = Program(tuple(steps), *costs, *fused, blueprint.unfused.get(name))
     return programs

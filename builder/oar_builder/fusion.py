@@ -25,23 +25,22 @@ class UnfusibleError(Exception):
     """Why a program must keep TensorRT's steps."""
 
 
-def fused_steps(program: ProgramBuilder) -> list[Step]:
-    """Raises UnfusibleError if the program has an operation or a size that our kernels do not take."""
+def fused_steps(program: ProgramBuilder) -> list[list[Step]]:
+    """The fused steps for each of a program's steps. Raises UnfusibleError if our kernels cannot do one."""
     if (stored := "fp32" if program.dtype == "fp32" else program.quantize) in ("fp32", "fp8"):
         raise UnfusibleError(f"the fused kernels take bf16, fp16 and int8, not {stored}")
     plugins = [step.plugin for step in program.steps if isinstance(step, LaunchKernel)]
     lanes = max((plugin.lanes for plugin in plugins if isinstance(plugin, OverLanes)), default=1)
-    steps: list[Step] = []
+    steps: list[list[Step]] = []
     for step in program.steps:
         if isinstance(step, Segment):
-            steps += _Lowering(program, step).steps
+            steps.append(_Lowering(program, step).steps)
         elif isinstance(step, LaunchKernel) and isinstance(step.plugin, Attention):
             given = {param.name: view for param, view in zip(step.plugin.params, step.args, strict=True)}
-            steps.append(
-                _launch(program, _declare(MmaAttention, **asdict(step.plugin), lanes=lanes), {**given})
-            )
+            attention = _declare(MmaAttention, **asdict(step.plugin), lanes=lanes)
+            steps.append([_launch(program, attention, {**given})])
         else:
-            steps.append(step)
+            steps.append([step])
     return steps
 
 

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from oar_plugins import Param, nvrtc
@@ -129,10 +130,10 @@ class Recompilation:
         for name, program in self.artifact.manifest.programs.items():
             blueprint.programs[name] = steps = list(map(_with_installed_kernel, program.steps))
             blueprint.weight_bytes[name] = program.weight_bytes - program.copied_bytes
-            blueprint.fused[name] = list(map(_with_installed_kernel, program.fused))
+            blueprint.fused[name] = [list(map(_with_installed_kernel, group)) for _, group in program.pairs()]
             if program.unfused:
                 blueprint.unfused[name] = program.unfused
-            for step in steps + blueprint.fused[name]:
+            for step in chain(steps, *blueprint.fused[name]):
                 if isinstance(step, LaunchKernel):
                     self._check_arguments(step)
                 elif isinstance(step, RunEngine) and step.engine not in blueprint.engines:

@@ -1,8 +1,9 @@
 """Programs: straight lists of steps over named buffers. The builder writes them and devices run them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from oar_plugins import Plugin, from_description
@@ -97,6 +98,7 @@ class Program:
     weight_bytes: int  # read by one run at its largest size
     copied_bytes: int = 0  # the part of those that TensorRT spends on copying or widening weights
     fused: tuple[Step, ...] = ()  # the same work over the same buffers, by our kernels alone
+    fused_counts: tuple[int, ...] = ()  # how many of those do the work of each of `steps`
     unfused: str | None = None  # why a program of the decode step has no such list
 
     @property
@@ -104,6 +106,12 @@ class Program:
         """Whether every run is the same, so that it can be captured in a graph."""
         spans = (view[1:] for step in self.steps for view in views(step))
         return not any(isinstance(number, str) for span in spans for number in span)
+
+    def pairs(self) -> Iterator[tuple[Step, tuple[Step, ...]]]:
+        """Each step, and the fused steps that turn the same inputs into the same outputs."""
+        fused = iter(self.fused)
+        for step, count in zip(self.steps, self.fused_counts, strict=False):
+            yield step, tuple(islice(fused, count))
 
     def to_json(self) -> dict[str, Any]:
         steps = [_step_to_json(step) for step in self.steps]
@@ -113,7 +121,7 @@ class Program:
     def from_json(cls, data: dict[str, Any]) -> "Program":
         steps, fused = (tuple(map(_step_from_json, each)) for each in (data["steps"], data.get("fused", ())))
         costs = data["launches"], data["weight_bytes"], data.get("copied_bytes", 0)
-        return cls(steps, *costs, fused, data.get("unfused"))
+        return cls(steps, *costs, fused, tuple(data.get("fused_counts", ())), data.get("unfused"))
 
 
 def _step_to_json(step: Step) -> dict[str, Any]:

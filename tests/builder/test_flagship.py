@@ -120,6 +120,6 @@ def test_device_memory_with_lower_limits_and_what_the_detector_adds(inspected):
     memory = summary["device_memory"]
     assert memory["total"] - memory["layout"] <= 3.8e9
     assert memory["layout"] == summary["layout"]["device_memory"]["total"] <= 0.27e9
-    assert costs(summary)["layout"] == (348, 128_874_808)
+    assert costs(summary)["layout"] == (345, 128_947_540)
     # The tower's scratch follows the number of patches, and not its square.
     assert memory["scratch"] == pytest.approx(inspected()["device_memory"]["scratch"] * 4096 / 6144, rel=0.01)

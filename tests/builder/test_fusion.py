@@ -76,4 +76,5 @@ def test_a_rebuild_keeps_the_fused_steps(artifact, tmp_path, compile_once):
     after = Artifact.open(rebuild(before, output=tmp_path / "again"))
     for name, program in before.manifest.programs.items():
         assert after.manifest.programs[name].fused == program.fused
+        assert list(after.manifest.programs[name].pairs()) == list(program.pairs())
         assert all(after.kernel(step.kernel, 89) for step in program.fused if isinstance(step, LaunchKernel))

@@ -199,6 +199,10 @@ def tokens_and_choice(path, **settings):
         return read(engine, max_new_tokens=6).token_ids, engine.kernels
 
 
+# Results that differ a little from launch to launch, as those of a race do.
+UNSTEADY = "static int calls; value *= float(scale) + ++calls % 997 * 1e-6f;"
+
+
 def replacing(old, new):
     return lambda source: source.replace(old, new)
 
@@ -206,16 +210,20 @@ def replacing(old, new):
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [
-        (replacing("rows[d], count > 8);", "rows[d], false);"), "in verify is off"),
-        (replacing("store_pack(keys + in_cache(slot), key), ", ""), "layers.0.keys in decode is off"),
+        (replacing("&& count > 8 * half", "&& !half"), "of verify is off"),
+        (
+            replacing("store_pack(keys + in_cache(slot), key), ", ""),
+            "layers.0.keys in step 2 of decode is off",
+        ),
+        (replacing("value *= float(scale);", UNSTEADY), "one after another"),
         (split_by_row_count, "depend on the other rows"),
         pytest.param(
             replacing("w = 0; w < WARPS; w++) (w <", "w = 1; w < WARPS; w++) (w <"),
-            "in head is off",
+            "of head is off",
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            replacing("value *= float(scale);", "value *= NAN;"), "in head is off", marks=pytest.mark.slow
+            replacing("value *= float(scale);", "value *= NAN;"), "of head is off", marks=pytest.mark.slow
         ),
     ],
 )

@@ -1,25 +1,27 @@
 // A linear layer for 1 to 64 rows on tensor cores, with the norms before it and the activation after it.
 //
-// Grid: (16 rows, tiles of output channels). The weight is the 16-row operand of each product and the step's rows
-// are its columns, so a row's sums never meet another's. Each warp takes a fixed stretch of the inputs, and the
-// warps' sums are added in order. So a row's result has the same bits whatever the row count or the grid.
+// Grid: (16 rows, tiles of output channels). Each warp takes a fixed stretch of the inputs, and the warps' sums
+// are added in order. So a row's result has the same bits whatever the row count or the grid.
 //
 // A thread holds 8 neighbouring inputs of every 32, of both operands. That is not the order of k that the
-// instruction documents, but a sum does not mind, and it lets the weight be read as it is stored.
+// instruction documents, but a sum does not mind, and it lets the weight be read as it is stored. The weight is
+// operand B, whose two registers then come straight from one load. As A it would have to be moved, on arrival.
 
 typedef DTYPE T;
 typedef OUTPUT_DTYPE Output;
 
 constexpr int BLOCK_ROWS = 16;
-constexpr int TILE = QUANTIZED ? 32 : 16, M_TILES = TILE / 16;
+constexpr int TILE = QUANTIZED ? 32 : 16, N_TILES = TILE / 8;
+constexpr int ROWS_A_THREAD = BLOCK_ROWS * TILE / THREADS;  // in the epilogue
 constexpr int TILES = (OUTPUTS + TILE - 1) / TILE;
 constexpr int CHANNELS = (OUTPUTS + PADDING) * (QUANTIZED && GATED ? 2 : 1);  // that the weight has
 constexpr int CHUNK = 32;
 constexpr int SPLITS = GATED ? WARPS / 2 : WARPS;  // when gated, the later warps take the up projection
 constexpr int STEPS = ((INPUTS + CHUNK - 1) / CHUNK + SPLITS - 1) / SPLITS;  // chunks that a warp takes
-constexpr int MOST_DEPTH = QUANTIZED && !NORMED ? 4 : 6;
+constexpr int MOST_DEPTH = QUANTIZED && (!NORMED || INPUTS % (SPLITS * CHUNK)) ? 4 : 6;  // that 128 registers hold
 constexpr int ROUNDS = (STEPS + MOST_DEPTH - 1) / MOST_DEPTH;
 constexpr int DEPTH = (STEPS + ROUNDS - 1) / ROUNDS;  // chunks that a warp has in flight
+constexpr int AT_ONCE = NORMED ? 1 : DEPTH > 4 ? 3 : DEPTH;  // chunks of x, which comes from L2 unless it is staged
 constexpr bool EVEN = SPLITS * ROUNDS * DEPTH * CHUNK == INPUTS;  // then no load needs a test
 constexpr int STRIDE = NORMED ? (INPUTS + 31) / 64 * 64 + 32 : INPUTS;  // two staged rows then share no bank
 
@@ -29,10 +31,10 @@ struct Chunk {
 
 #if QUANTIZED
   // Word j has four neighbouring channels of input k + j.
-  static DEVICE int channel(int m, int half) { return threadIdx.x % 32 / 4 * 4 + 2 * m + half; }
+  static DEVICE int channel(int n, int column) { return 4 * column + n; }
 
   DEVICE void load(const signed char* codes, int first, int k) {
-    const signed char* from = codes + min(first + channel(0, 0), (OUTPUTS - 1) / 4 * 4) + u64(k) * CHANNELS;
+    const signed char* from = codes + min(first + channel(0, threadIdx.x % 32 / 4), (OUTPUTS - 1) / 4 * 4) + u64(k) * CHANNELS;
 #pragma unroll
     for (int j = 0; j < 8; j++) load_once(words + j, reinterpret_cast<const unsigned*>(from + j * CHANNELS));
   }
@@ -42,36 +44,33 @@ struct Chunk {
     return __uint_as_float(__byte_perm(words[j] ^ 0x80808080u, 0x4b000000u, 0x7650 + byte)) - 8388736.0f;
   }
 
-  DEVICE unsigned pair(int j, int m, int half) const {
-    const float low = widened(2 * j, 2 * m + half), high = widened(2 * j + 1, 2 * m + half);
+  DEVICE unsigned pair(int n, int j) const {
+    const float low = widened(2 * j, n), high = widened(2 * j + 1, n);
     if constexpr (IS_BF16<T>) return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
     else return T(low).bits | unsigned(T(high).bits) << 16;
   }
 #else
   // Four words for each of two channels.
-  static DEVICE int channel(int, int half) { return threadIdx.x % 32 / 4 + 8 * half; }
+  static DEVICE int channel(int n, int column) { return 8 * n + column; }
 
   DEVICE void load(const T* weight, int first, int k) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const T* row = weight + u64(min(first + channel(0, half), OUTPUTS - 1)) * INPUTS;
-      load_once(words + 4 * half, reinterpret_cast<const uint4*>(row + k));
+    for (int n = 0; n < N_TILES; n++) {
+      const T* row = weight + u64(min(first + channel(n, threadIdx.x % 32 / 4), OUTPUTS - 1)) * INPUTS;
+      load_once(words + 4 * n, reinterpret_cast<const uint4*>(row + k));
     }
   }
 
-  DEVICE unsigned pair(int j, int, int half) const { return words[4 * half + j]; }
+  DEVICE unsigned pair(int n, int j) const { return words[4 * n + j]; }
 #endif
 
-  // `x` has the same inputs of rows 0 to 7, and of rows 8 to 15 if there are `more`.
-  DEVICE void multiply(float (&sums)[M_TILES][2][4], const Pack<T> (&x)[2], bool more) const {
+  // `x` has the same inputs of rows g and g + 8.
+  DEVICE void multiply(float (&sums)[N_TILES][4], const Pack<T> (&x)[2]) const {
 #pragma unroll
-    for (int m = 0; m < M_TILES; m++) {
+    for (int j = 0; j < 4; j += 2) {
+      const unsigned a[4] = {x[0].words[j], x[1].words[j], x[0].words[j + 1], x[1].words[j + 1]};
 #pragma unroll
-      for (int j = 0; j < 4; j += 2) {
-        const unsigned a[4] = {pair(j, m, 0), pair(j, m, 1), pair(j + 1, m, 0), pair(j + 1, m, 1)};
-        mma<T>(sums[m][0], a, x[0].words[j], x[0].words[j + 1]);
-        if (more) mma<T>(sums[m][1], a, x[1].words[j], x[1].words[j + 1]);
-      }
+      for (int n = 0; n < N_TILES; n++) mma<T>(sums[n], a, pair(n, j), pair(n, j + 1));
     }
   }
 };
@@ -83,6 +82,7 @@ typedef Slice<T, INPUTS> Share;
 template <class Work>
 DEVICE void for_each_row(const T* from, int stride, int count, Work work) {
   constexpr int BATCH = Share::PACKS == 1 ? 4 : 2;
+#pragma unroll 1
   for (int first = 0; first < count; first += BATCH) {
     Share shares[BATCH];
 #pragma unroll
@@ -195,8 +195,9 @@ KERNEL(THREADS, 2) matmul(
   x = staged;
 #endif
 
+#pragma unroll 1
   for (int tile = blockIdx.y; tile < TILES; tile += gridDim.y) {
-    // What the epilogue needs is fetched first. There a thread finishes one channel of M_TILES rows.
+    // What the epilogue needs is fetched first. There a thread finishes one channel of one or two rows.
     const int column = threadIdx.x % TILE, n = tile * TILE + column, safe = min(n, OUTPUTS - 1);
     const auto row_at = [&](int i) { return int(threadIdx.x + i * THREADS) / TILE; };
 #if QUANTIZED
@@ -208,12 +209,12 @@ KERNEL(THREADS, 2) matmul(
     const T shift = bias[safe];
 #endif
 #if ADDED || SIGMOID_GATE
-    T others[M_TILES];
+    T others[ROWS_A_THREAD];
 #pragma unroll
-    for (int i = 0; i < M_TILES; i++) others[i] = operand[(first_row + min(row_at(i), count - 1)) * OUTPUTS + safe];
+    for (int i = 0; i < ROWS_A_THREAD; i++) others[i] = operand[(first_row + min(row_at(i), count - 1)) * OUTPUTS + safe];
 #endif
 
-    float sums[M_TILES][2][4] = {};
+    float sums[N_TILES][4] = {};
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; round++) {
       const auto load_rows = [&](Pack<T>(&pair)[2], int d) {
@@ -224,25 +225,22 @@ KERNEL(THREADS, 2) matmul(
         }
       };
       Pack<T> rows[DEPTH][2];
-#pragma unroll
-      for (int d = 0; d < (NORMED ? 0 : DEPTH); d++) load_rows(rows[d], d);  // from L2, so all at once
       const int next_round = (round + 1) % ROUNDS, next_tile = next_round ? tile : tile + gridDim.y;
 #pragma unroll
       for (int d = 0; d < DEPTH; d++) {
-        if (NORMED) load_rows(rows[d], d);
-        ring[d].multiply(sums, rows[d], count > 8);
+#pragma unroll
+        for (int ahead = d; ahead < min(d % AT_ONCE ? d : d + AT_ONCE, DEPTH); ahead++) load_rows(rows[ahead], ahead);
+        ring[d].multiply(sums, rows[d]);
         if (next_tile < TILES && exists(next_round, d)) ring[d].load(weight, next_tile * TILE, input_of(next_round, d));
       }
     }
 
 #pragma unroll
-    for (int m = 0; m < M_TILES; m++) {
-#pragma unroll
-      for (int i = 0; i < 8; i++) partials[warp][i / 4 * 8 + 2 * t + i % 2][Chunk::channel(m, i / 2 % 2)] = sums[m][i / 4][i % 4];
-    }
+    for (int i = 0; i < 4 * N_TILES; i++)
+      partials[warp][g + i / 2 % 2 * 8][Chunk::channel(i / 4, 2 * t + i % 2)] = sums[i / 4][i % 4];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < M_TILES; i++) {
+    for (int i = 0; i < ROWS_A_THREAD; i++) {
       const int row = row_at(i);
       if (row >= count || n >= OUTPUTS) continue;
       float value = 0, up = 0;

@@ -1,6 +1,7 @@
 """The `cuda` device: TensorRT engines and our kernels on one stream, each static program in one graph."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -91,6 +92,11 @@ class CudaDevice(Device):
             self._enqueue(program, dims)
         if program in self._graphed:  # that run was the warm-up which TensorRT needs before a capture
             self._capture(program)
+
+    def run_steps(self, program: str, index: int, steps: Iterable[Step]) -> None:
+        """Runs a static program's step `index`, or the fused steps in its place, with no graph and no overlap."""
+        for step in steps:
+            self._enqueue_step(step, {}, (program, index, False), overlap=False)
 
     def wait(self) -> None:
         self.gpu.wait()
@@ -224,19 +230,20 @@ class CudaDevice(Device):
         can_overlap, previous_overlaps = (self._architecture or 0) >= LEAST_OVERLAP, False
         for index, step in enumerate(self._steps[program]):
             overlaps = can_overlap and isinstance(step, LaunchKernel) and step.overlaps
-            match step:
-                case RunEngine():
-                    self._enqueue_engine(self._contexts[program, index, in_bucket], step, dims)
-                case LaunchKernel():
-                    addresses = [self._address(view, dims) for view in step.args]
-                    self.gpu.launch(
-                        self._functions[step.kernel], step, addresses, overlap=overlaps and previous_overlaps
-                    )
-                case Copy():
-                    span = step.source.span(dims)
-                    size = (span.stop - span.start) * self._specs[step.source.buffer].row_bytes
-                    self.gpu.copy(self._address(step.target, dims), self._address(step.source, dims), size)
+            self._enqueue_step(step, dims, (program, index, in_bucket), overlaps and previous_overlaps)
             previous_overlaps = overlaps
+
+    def _enqueue_step(self, step: Step, dims: Dims, context: tuple[str, int, bool], overlap: bool) -> None:
+        match step:
+            case RunEngine():
+                self._enqueue_engine(self._contexts[context], step, dims)
+            case LaunchKernel():
+                addresses = [self._address(view, dims) for view in step.args]
+                self.gpu.launch(self._functions[step.kernel], step, addresses, overlap=overlap)
+            case Copy():
+                span = step.source.span(dims)
+                size = (span.stop - span.start) * self._specs[step.source.buffer].row_bytes
+                self.gpu.copy(self._address(step.target, dims), self._address(step.source, dims), size)
 
     def _enqueue_engine(self, context: Context, step: RunEngine, dims: Dims) -> None:
         for i, view in enumerate(step.inputs):

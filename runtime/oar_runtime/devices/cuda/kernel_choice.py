@@ -3,9 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from ...errors import InputError
 from ...files import write_atomically
@@ -23,11 +21,6 @@ REPEATS = 5
 TOLERANCE = 0.1  # of a row's length. docs/generation.md says how far rounding alone moves a row.
 NOISE = 1.03  # times this close are equal
 TARGET_STEPS = ("decode", "verify_4", "verify", "lanes", "denoise")  # where a request spends its time
-
-
-class Trial(NamedTuple):
-    results: dict[str, np.ndarray]  # by buffer
-    milliseconds: float
 
 
 def choose_kernels(device: "CudaDevice", wanted: str, verdict: Path, *, remember: bool) -> Kernels:
@@ -54,19 +47,11 @@ def choose_kernels(device: "CudaDevice", wanted: str, verdict: Path, *, remember
 
 
 def _compare(device: "CudaDevice", verdict: Path) -> Kernels:
-    names = [name for name, program in device.programs.items() if program.fused]
-
-    def trials(fused: bool) -> dict[str, Trial]:
-        device.use_steps(fused=fused)
-        probe = Probe(device, KEYS)
-        return {
-            name: Trial(probe.results(name), probe.milliseconds(name, REPEATS) if name in TARGET_STEPS else 0)
-            for name in names
-        }
-
-    theirs = trials(fused=False)
+    device.use_steps(fused=False)
+    theirs = _times(device, Probe(device, KEYS))
     try:
-        ours = trials(fused=True)
+        device.use_steps(fused=True)
+        return _judge(device, Probe(device, KEYS), theirs)
     except OutOfMemoryError:
         raise
     except CudaError as error:
@@ -78,42 +63,38 @@ def _compare(device: "CudaDevice", verdict: Path) -> Kernels:
             advice = "Load the engine again in a new process, which will decode on TensorRT's steps."
             raise CudaError(f"The fused steps faulted on this GPU: {error.summary}", advice) from error
         return choice
-    return _judge(ours, theirs)
 
 
-def _judge(ours: dict[str, Trial], theirs: dict[str, Trial]) -> Kernels:
-    errors = {
-        f"{buffer} in {name}": _distance(values, theirs[name].results[buffer])
-        for name, trial in ours.items()
-        for buffer, values in trial.results.items()
-    }
-    for place, error in errors.items():
-        if not error <= TOLERANCE:
-            return Kernels("tensorrt", f"the fused steps give wrong results ({place} is off by {error:.0%})")
-    steps = [name for name in TARGET_STEPS if name in ours]
-    if len({ours[name].results["logits"][0].tobytes() for name in steps}) > 1:
-        return Kernels(
-            "tensorrt", "the fused steps give wrong results (a row's logits depend on the other rows)"
-        )
+def _times(device: "CudaDevice", probe: Probe) -> dict[str, float]:
+    return {name: probe.milliseconds(name, REPEATS) for name in TARGET_STEPS if name in device.programs}
 
-    def times(name: str) -> str:
-        return f"{name} takes {ours[name].milliseconds:.3f} ms against TensorRT's {theirs[name].milliseconds:.3f}"
 
-    for name in steps:
-        if ours[name].milliseconds > NOISE * theirs[name].milliseconds:
-            return Kernels("tensorrt", f"the fused steps are slower ({times(name)})")
+def _judge(device: "CudaDevice", probe: Probe, theirs: dict[str, float]) -> Kernels:
+    def wrong(how: str) -> Kernels:
+        return Kernels("tensorrt", f"the fused steps give wrong results ({how})")
+
+    largest, first_rows = 0.0, set()
+    for name in (name for name, program in device.programs.items() if program.fused):
+        for place, error in probe.errors(name).items():
+            if not error <= TOLERANCE:
+                return wrong(f"{place} is off by {error:.0%}")
+            largest = max(largest, error)
+        results = probe.results(name)
+        if results != probe.results(name, stepwise=True):
+            return wrong(f"{name} changes when its launches run one after another")
+        if name in TARGET_STEPS:
+            first_rows.add(results["logits"][: device.buffers["logits"].row_bytes])
+    if len(first_rows) > 1:
+        return wrong("a row's logits depend on the other rows")
+
+    ours = _times(device, probe)
+    times = {name: f"{name} takes {ours[name]:.3f} ms against TensorRT's {theirs[name]:.3f}" for name in ours}
+    for name in ours:
+        if ours[name] > NOISE * theirs[name]:
+            return Kernels("tensorrt", f"the fused steps are slower ({times[name]})")
     return Kernels(
-        "fused", f"they agree with TensorRT's within {max(errors.values()):.1%}, and {times(steps[0])}"
+        "fused", f"they agree with TensorRT's within {largest:.1%}, and {next(iter(times.values()))}"
     )
-
-
-def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The largest difference of two rows, as a share of the second's length. Adding to all logits changes nothing."""
-    with np.errstate(all="ignore"):
-        wide = [rows.reshape(len(rows), -1).astype(np.float32) for rows in (ours, theirs)]
-        got, wanted = (rows - rows.mean(1, keepdims=True) for rows in wide)
-        lengths = np.maximum(np.linalg.norm(wanted, axis=1), 1e-6)
-        return float(np.max(np.linalg.norm(got - wanted, axis=1) / lengths))
 
 
 def _recall(verdict: Path) -> Kernels | None:
