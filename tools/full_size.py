@@ -92,7 +92,13 @@ def check(name: str, work: Path) -> bool:
     launches = f"{program.launches}" + (f" of {target.most_launches}" if target.most_launches else "")
     within = seconds <= target.most_seconds and peak <= MOST_MEMORY
     within &= program.launches <= (target.most_launches or program.launches)
-    cells = [target.recipe, f"{seconds:.0f} s", f"{peak / 2**30:.2f} GiB", launches, str(len(program.fused) or "none")]
+    cells = [
+        target.recipe,
+        f"{seconds:.0f} s",
+        f"{peak / 2**30:.2f} GiB",
+        launches,
+        str(len(program.fused) or "none"),
+    ]
     cells += [f"{program.weight_bytes / 1e6:,.0f} MB", f"{artifact.device_memory.total / 1e9:.2f} GB"]
     print(f"| {' | '.join(cells)} |{'' if within else ' OVER A LIMIT'}", flush=True)
     return within
@@ -105,7 +111,9 @@ def main() -> int:
     names = parser.parse_args().names or list(TARGETS)
     if unknown := set(names) - set(TARGETS):
         parser.error(f"{', '.join(unknown)} is not one of {', '.join(TARGETS)}")
-    print("| Model | Build | Peak memory | TensorRT's launches | Fused launches | Weights read a step | Device memory |")
+    print(
+        "| Model | Build | Peak memory | TensorRT's launches | Fused launches | Weights read a step | Device memory |"
+    )
     print("|---|---|---|---|---|---|---|")
     passed = True
     for name in names:

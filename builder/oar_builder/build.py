@@ -1,7 +1,6 @@
 """From a model's name to a published artifact."""
 
 import hashlib
-import importlib
 import logging
 import os
 import pkgutil
@@ -23,6 +22,7 @@ from . import compile as compiler
 from .backend import Backend, parse_targets
 from .blueprint import Blueprint
 from .checkpoint import Checkpoint
+from .code_digest import code_digest
 from .compile import Report
 from .prompt_check import check_tokens, template_warning
 from .publish import publish
@@ -144,7 +144,9 @@ class _Job:
             (source.model, source.revision, source.draft_digest())
             if source.pinned
             else self.checkpoint.digest(),
-            _code_digest("oar_builder", "oar_plugins", source.recipe.network.split(":")[0]),
+            code_digest(
+                *(name.partition(":")[0] for name in (source.recipe.network, source.recipe.processor))
+            ),
             (self.dtype, settings.max_context, settings.max_image_tokens, settings.prefill_chunk),
             self.quantize,
             (backend.name, backend.version, backend.targets, nvrtc.version()),
@@ -233,16 +235,6 @@ def _memory_note(artifact: Artifact) -> str:
         if (layout := artifact.layout)
         else ""
     )
-
-
-def _code_digest(*modules: str) -> str:
-    """Of the source files in each module's folder, so that a changed recipe or kernel is a new build."""
-    digest = hashlib.sha256()
-    for module in modules:
-        folder = Path(importlib.import_module(module).__file__ or "").parent
-        for path in sorted(path for pattern in ("*.py", "kernels/*") for path in folder.glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _version() -> str:

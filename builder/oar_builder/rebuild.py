@@ -19,6 +19,7 @@ from oar_runtime.program import LaunchKernel, RunEngine, Step, View
 from . import compile as compiler
 from .backend import Backend, parse_targets
 from .blueprint import Blueprint, Engine
+from .code_digest import code_digest
 from .compile import Report
 from .errors import BuildError
 from .pack import check_output, is_compressed, write_pack
@@ -89,7 +90,7 @@ class Recompilation:
     def key(self) -> str:
         backend = self.backend
         inputs = (self.artifact.manifest.key, backend.name, backend.version, backend.targets, nvrtc.version())
-        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((*inputs, code_digest())).encode()).hexdigest()[:16]
 
     def write(self, folder: Path) -> None:
         artifact, manifest, backend = self.artifact, self.artifact.manifest, self.backend
