@@ -18,6 +18,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy tools
+	$(BIN)/lint-imports --no-cache
 
 # Both programs are in conda-forge. actionlint passes the workflow's scripts to shellcheck.
 lint-workflow:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from oar_runtime import Engine
-from tests.runtime.documents.helpers import make_pdf
 from tests.support.commands import ROOT
+from tests.support.documents import make_pdf
 from tests.support.pp_doclayout import write_detector
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install")]

@@ -25,20 +25,20 @@ from tests.support import hunyuan_ocr, mineru, paddleocr_vl
 from tests.support.families import FAMILIES
 from tests.support.pp_doclayout import write_detector
 
-MOST_MEMORY = 4 * 2**30
+MAX_MEMORY = 4 * 2**30
 
 
 class Target(NamedTuple):
     recipe: str
     write: Callable[..., Any]
-    most_launches: int | None  # in a decode step
-    most_seconds: int = 180
+    max_launches: int | None  # in a decode step
+    max_seconds: int = 180
 
 
 TARGETS = {
     name: Target(family.recipe, family.write, 9 * family.layers + 16) for name, family in FAMILIES.items()
 }
-TARGETS["glm-ocr"] = TARGETS["glm-ocr"]._replace(most_seconds=120)
+TARGETS["glm-ocr"] = TARGETS["glm-ocr"]._replace(max_seconds=120)
 TARGETS |= {
     f"pp-doclayout-v{n}": Target(f"PP-DocLayoutV{n}", partial(write_detector, version=n), None)
     for n in (2, 3)
@@ -89,9 +89,9 @@ def check(name: str, work: Path) -> bool:
 
     artifact = Artifact.open(work / "artifact")
     program = next(filter(None, map(artifact.manifest.programs.get, ("decode", "denoise", "layout"))))
-    launches = f"{program.launches}" + (f" of {target.most_launches}" if target.most_launches else "")
-    within = seconds <= target.most_seconds and peak <= MOST_MEMORY
-    within &= program.launches <= (target.most_launches or program.launches)
+    launches = f"{program.launches}" + (f" of {target.max_launches}" if target.max_launches else "")
+    within = seconds <= target.max_seconds and peak <= MAX_MEMORY
+    within &= program.launches <= (target.max_launches or program.launches)
     cells = [
         target.recipe,
         f"{seconds:.0f} s",

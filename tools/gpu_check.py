@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / name) for name in (".", "tools", "plugins_cu", "runtime", "builder", "recipes")]
 TOTAL_SECONDS = 570
-LEAST_SECONDS = 10  # a stage is not started with less left
+MIN_SECONDS = 10  # a stage is not started with less left
 
 
 class Stage(NamedTuple):
@@ -97,7 +97,7 @@ def run_stages(arguments: argparse.Namespace, work: Path) -> int:
         if needs in report and report[needs]["status"] != "passed":
             advice = ". Without TensorRT, pass --bundle" if needs == "tensorrt" else ""
             outcome = {"status": "skipped", "reason": f"the {needs} stage did not pass{advice}"}
-        elif deadline - started < LEAST_SECONDS:
+        elif deadline - started < MIN_SECONDS:
             outcome = {"status": "skipped", "reason": f"time ran out. Run again with --only {name}"}
         else:
             outcome = run_apart(name, arguments, work, min(stage.seconds, deadline - started))

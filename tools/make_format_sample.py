@@ -18,8 +18,8 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from oar_builder.artifact.pack import write_pack
 from oar_builder.build import Settings, build
-from oar_builder.pack import write_pack
 from oar_runtime import Engine
 from oar_runtime.artifact import FORMAT, Artifact, file_digest
 from tests.support.checkpoints import faint_table, write_checkpoint
@@ -27,7 +27,7 @@ from tests.support.granite_docling import granite_config, granite_shapes, refere
 from tests.support.oracle import noise_image, reference_trace
 
 SAMPLES = Path(__file__).resolve().parents[1] / "tests" / "formats"
-MOST_BYTES = 300_000
+MAX_BYTES = 300_000
 PROMPT, TOKENS = "Read this.", 16
 
 
@@ -56,8 +56,8 @@ def make(work: Path, pack: Path) -> dict[str, object]:
     manifest = Artifact.open(folder).manifest
     replace(manifest, checkpoint=manifest.checkpoint | {"model": "random-weights"}).write(folder)
     write_pack(Artifact.open(folder), pack, compress=True)
-    if (size := pack.stat().st_size) >= MOST_BYTES:
-        sys.exit(f"The pack has {size:,} bytes, and must have under {MOST_BYTES:,}. Shrink the model.")
+    if (size := pack.stat().st_size) >= MAX_BYTES:
+        sys.exit(f"The pack has {size:,} bytes, and must have under {MAX_BYTES:,}. Shrink the model.")
 
     theirs = reference_trace(model, reference_inputs(model, [image], PROMPT), TOKENS)
     with Engine.load(folder, "cpu") as engine:

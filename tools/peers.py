@@ -21,11 +21,12 @@ from peer_sides import Answer, repeated
 from peer_sides.server import Server
 from PIL import Image
 
-from oar_runtime import Engine, InputError, OarError, scoring
+from oar_runtime import Engine, InputError, OarError
 from oar_runtime.artifact import Artifact
+from oar_runtime.artifact.building import BuildFailedError, built
+from oar_runtime.bench import scoring
 from oar_runtime.bench.hardware import peak_host_bytes
 from oar_runtime.bench.tables import shown, table
-from oar_runtime.building import BuildFailedError, built
 from oar_runtime.cli.bench import read_samples
 from oar_runtime.cli.console import say
 from oar_runtime.documents import InputOptions
@@ -164,7 +165,7 @@ def compare(
 
 
 def checkpoint_of(artifact: Artifact) -> Path:
-    from oar_builder.source import locate
+    from oar_builder.checkpoint.source import locate
 
     built_from = artifact.manifest.checkpoint
     if built_from["source"] is None and not Path(built_from["model"]).is_dir():

@@ -19,8 +19,8 @@ import numpy as np
 
 from oar_builder.build import Settings, build
 from oar_runtime import Engine
+from oar_runtime.bench.scoring import plain_text, score, total
 from oar_runtime.devices.cpu.device import CpuDevice
-from oar_runtime.scoring import plain_text, score, total
 
 CASES = Path(__file__).resolve().parents[1] / "tests" / "cases" / "granite-docling"
 

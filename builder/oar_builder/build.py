@@ -11,25 +11,25 @@ from pathlib import Path
 
 from oar_plugins import nvrtc
 from oar_runtime.artifact import FORMAT, LAYOUT, MODEL_FILES, Artifact, Manifest, describe_files
+from oar_runtime.artifact.locations import is_compiled, open_artifact
+from oar_runtime.artifact.program import RunEngine, views
 from oar_runtime.config import read_text
 from oar_runtime.errors import InputError
 from oar_runtime.home import engines_folder
-from oar_runtime.locations import is_compiled, open_artifact
-from oar_runtime.program import RunEngine, views
 from oar_runtime.recipe import Recipe, installed_recipe
 
-from . import compile as compiler
-from .backend import Backend, parse_targets
-from .blueprint import Blueprint
+from .artifact import compile as compiler
+from .artifact.code_digest import code_digest
+from .artifact.compile import Report
+from .artifact.publish import publish
+from .artifact.rebuild import Recompilation
 from .checkpoint import Checkpoint
-from .code_digest import code_digest
-from .compile import Report
-from .prompt_check import check_tokens, template_warning
-from .publish import publish
-from .quantize import check_scheme
-from .rebuild import Recompilation
-from .self_test import define_self_test
-from .source import Source, locate
+from .checkpoint.prompt_check import check_tokens, template_warning
+from .checkpoint.source import Source, locate
+from .graph.blueprint import Blueprint
+from .graph.quantize import check_scheme
+from .programs.self_test import define_self_test
+from .trt.backend import Backend, parse_targets
 
 log = logging.getLogger("oar")
 

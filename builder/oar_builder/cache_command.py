@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 import click
 
 from oar_runtime.cli.console import say
-from oar_runtime.documents.escaping import printable
+from oar_runtime.documents.markup.escaping import printable
 from oar_runtime.errors import InputError
 from oar_runtime.home import engines_folder
 
-from .housekeeping import LITTER, Entry, entries
+from .artifact.engine_cache import LITTER, Entry, entries
 
 DAY = 86400  # seconds
 

@@ -11,24 +11,24 @@ from rich.table import Table
 from rich.text import Text
 
 from oar_runtime.artifact import file_digest
+from oar_runtime.artifact.locations import open_artifact
+from oar_runtime.artifact.pack import reading
 from oar_runtime.cli.console import Group, say
-from oar_runtime.documents.escaping import printable
+from oar_runtime.documents.markup.escaping import printable
 from oar_runtime.engine import Engine
 from oar_runtime.errors import ArtifactError
 from oar_runtime.images import load_image
-from oar_runtime.locations import open_artifact
-from oar_runtime.pack import reading
 from oar_runtime.recipe import recipes
 
+from .artifact.compile import Report
+from .artifact.pack import write_pack
+from .artifact.rebuild import rebuild
+from .artifact.summary import summarize
 from .build import Settings, build, build_key
 from .cache_command import cache
-from .comparison import compare, load_reference
-from .compile import Report
-from .pack import write_pack
-from .quantize import LARGEST
-from .rebuild import rebuild
-from .source import HUBS
-from .summary import summarize
+from .checkpoint.source import HUBS
+from .graph.quantize import LARGEST
+from .verify.comparison import compare, load_reference
 
 POSITIVE = click.IntRange(min=1)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

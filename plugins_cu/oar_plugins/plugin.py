@@ -10,7 +10,7 @@ import numpy as np
 from . import state
 
 ANY = -1  # a leading dimension that the kernel does not need to know
-MOST_SHARED_BYTES = 99 * 1024  # that a block may have on every target
+MAX_SHARED_BYTES = 99 * 1024  # that a block may have on every target
 PLUGINS: dict[str, Any] = {}  # every kind of kernel, by name
 
 

@@ -1,5 +1,9 @@
 """A folder for each model family: network.py builds it, and processor.py and pages.py run it."""
 
+from oar_runtime.compat import keep, moved
+
+keep({**moved("oar_recipes", "oar_recipes.common", "bracketed chatml qwen3_vl tiles")})
+
 
 def random_weights(oracle: str = "transformers") -> str:
     """The `verified` of a recipe that has not run with its real weights."""

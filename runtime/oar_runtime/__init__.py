@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import compat  # noqa: F401  (it keeps released import paths working)
 from .errors import ArtifactError, DeviceError, InputError, OarError
 
 if TYPE_CHECKING:
-    from .batch import BatchParser
+    from .corpus.batch import BatchParser
     from .documents import Block, Detector, Page, Region
     from .engine import Engine
     from .result import Result, Spot
@@ -28,7 +29,7 @@ __all__ = [
     "TextStream",
 ]
 _MODULES = {
-    "BatchParser": "batch",
+    "BatchParser": "corpus.batch",
     "Engine": "engine",
     "Result": "result",
     "Spot": "result",

@@ -14,13 +14,13 @@ from typing import Any
 from PIL import Image
 
 from .artifact import MODEL_FILES, Artifact
-from .building import built
+from .artifact.building import built
+from .artifact.locations import is_compiled, open_artifact
 from .devices import open_device
 from .devices.base import Device
 from .devices.cuda.driver import LESS_FOR_DETECTOR, OutOfMemoryError
 from .documents.layout import LABELS, Detector, Region
 from .errors import InputError, OarError
-from .locations import is_compiled, open_artifact
 from .recipe import installed_recipe
 
 Thresholds = float | Mapping[str, float] | None

@@ -10,20 +10,20 @@ from contextlib import closing
 from typing import Any, overload
 
 from .artifact import MODEL_FILES
-from .decoding.hint import MAX_HINT
-from .decoding.job import OnToken
+from .artifact.locations import open_artifact
 from .decoding.request import Request
 from .decoding.scheduler import Scheduler
+from .decoding.sequence import OnToken
+from .decoding.speculation.hint import MAX_HINT
 from .decoding.strategies import job_type
 from .detectors import Detectors, Thresholds
 from .devices import open_device
 from .devices.base import Device, Kernels
 from .documents import Detector, ModelLayout, Page, parse_document
 from .documents import Request as Crop
-from .documents.ranges import Pages
+from .documents.inputs.ranges import Pages
 from .errors import ArtifactError, InputError
 from .images import ImageSource, load_image
-from .locations import open_artifact
 from .options import Options
 from .processor import Processor
 from .recipe import Recipe, installed_recipe

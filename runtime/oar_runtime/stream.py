@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from .byte_tokens import ByteMender
+from .processor.byte_tokens import ByteMender
 from .result import Result
 
 

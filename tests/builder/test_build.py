@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from oar_builder import compile as compiler
+from oar_builder.artifact import compile as compiler
 from oar_runtime import ArtifactError, Engine
 from oar_runtime.artifact import Artifact
 from tests.support.checkpoints import random_tensor

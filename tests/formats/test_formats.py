@@ -12,8 +12,8 @@ import tensorrt_rtx
 from oar_plugins import Attention
 from oar_runtime import Engine
 from oar_runtime.artifact import FORMAT, file_digest
-from oar_runtime.locations import open_artifact
-from oar_runtime.program import LaunchKernel
+from oar_runtime.artifact.locations import open_artifact
+from oar_runtime.artifact.program import LaunchKernel
 from tests.support.commands import oar_build
 
 

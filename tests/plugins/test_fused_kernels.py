@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from oar_plugins import nvrtc
-from oar_plugins.attention import MmaAttention
 from oar_plugins.dtypes import DTYPES
-from oar_plugins.matmul import Matmul, NormRows
+from oar_plugins.fused import Matmul, MmaAttention, NormRows
 from oar_runtime import DeviceError
 from oar_runtime.devices.cuda.driver import Gpu, find_card
 from tests.sim import host

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.source import locate
+from oar_builder.checkpoint.source import locate
 from oar_recipes.dots_mocr import GROUNDING, RECIPE, TASKS
 from oar_recipes.dots_mocr.network import load
 from oar_recipes.dots_mocr.processor import DotsProcessor
 from oar_runtime import Engine
 from oar_runtime.errors import InputError
 from oar_runtime.recipe import find_recipe
-from tests.runtime.documents.helpers import Rendered
 from tests.support import dots_mocr
+from tests.support.documents import Rendered
 from tests.support.oracle import assert_close, noise_image
 
 

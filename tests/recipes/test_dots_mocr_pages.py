@@ -10,7 +10,7 @@ from oar_recipes.dots_mocr.answers import scene_text, whole_svg
 from oar_recipes.dots_mocr.pages import READER
 from oar_runtime.documents import parse_document
 from oar_runtime.result import Spot
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 from tests.support.oracle import noise_image
 
 PAGE = noise_image(200, 100)

@@ -31,7 +31,7 @@ def for_families(names, cases, quick):
 
 
 def expected(checkpoint, name, images):
-    if len(images) > FAMILIES[name].most_images:
+    if len(images) > FAMILIES[name].max_images:
         pytest.skip("it takes one image")
     return FAMILIES[name].expected(checkpoint(name), images, TEXT, TOKENS)
 

@@ -6,7 +6,7 @@ from PIL import Image
 from oar_recipes.glm_ocr.pages import READER, finish
 from oar_runtime.documents import parse_document
 from oar_runtime.documents.layout import LABELS
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, make_pdf, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, make_pdf, seeded, soup
 
 
 def parse(*regions):

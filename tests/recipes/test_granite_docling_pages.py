@@ -3,7 +3,7 @@ from PIL import Image
 
 from oar_recipes.granite_docling.pages import READER, finish
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import CASES, Boxes, Script, answer, recorded
+from tests.support.documents import CASES, Boxes, Script, answer, recorded
 
 PAGE = """\
 ## Greenhouse Water Report

@@ -4,7 +4,7 @@ from PIL import Image
 
 from oar_recipes.hpd_parsing.pages import READER
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 
 SHEET = Image.new("RGB", (500, 1000))
 PAGE = (

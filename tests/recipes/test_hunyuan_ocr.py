@@ -14,11 +14,10 @@ from PIL import Image
 from transformers import HunYuanVLImageProcessorPil
 from transformers.models.hunyuan_vl.modeling_hunyuan_vl import HunYuanVLVisionPatchEmbed
 
-from oar_builder import source
-from oar_builder.backend import Backend
 from oar_builder.build import Settings, _Job, _memory_note
-from oar_builder.checkpoint import Checkpoint
-from oar_builder.prompt_check import template_warning
+from oar_builder.checkpoint import Checkpoint, source
+from oar_builder.checkpoint.prompt_check import template_warning
+from oar_builder.trt.backend import Backend
 from oar_recipes.hunyuan_ocr import V1_0, V1_5, network
 from oar_recipes.hunyuan_ocr.processor import FirstProcessor, HunyuanOcrProcessor
 from oar_runtime import Engine, InputError

@@ -13,8 +13,8 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from oar_plugins.state import STATE, Status, record
 from oar_runtime import Engine, InputError
-from oar_runtime.decoding.draft_models import DFlashDrafter
-from oar_runtime.decoding.pacer import Pacer
+from oar_runtime.decoding.speculation.controller import Pacer
+from oar_runtime.decoding.speculation.draft_models import DFlashDrafter
 from tests.support.hunyuan_ocr import SMALL_STOPS, reference_inputs
 from tests.support.oracle import assert_close, noise_image, reference_model
 

@@ -20,9 +20,9 @@ from oar_recipes.jina_ocr.processor import JinaOcrProcessor
 from oar_recipes.jina_ocr.views import Views
 from oar_runtime import Engine, InputError
 from oar_runtime.artifact import Artifact
+from oar_runtime.artifact.program import LaunchKernel, RunEngine
 from oar_runtime.decoding.tracing import trace
-from oar_runtime.program import LaunchKernel, RunEngine
-from tests.runtime.test_mtp import watch_drafts
+from tests.runtime.decoding.test_mtp import watch_drafts
 from tests.support import jina_ocr
 from tests.support.jina_ocr import BOS, EOS, MTP, SPECIAL, reference_inputs, reference_model, reference_views
 from tests.support.mineru import edited

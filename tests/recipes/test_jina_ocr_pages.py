@@ -7,7 +7,7 @@ from oar_recipes.jina_ocr.pages import READER
 from oar_runtime import Engine
 from oar_runtime.documents import parse_document
 from oar_runtime.documents.layout import LABELS
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 from tests.support.jina_ocr import BOS, EOS, PAD
 from tests.support.oracle import noise_image
 

@@ -10,14 +10,14 @@ import pytest
 from PIL import Image
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.prompt_check import template_warning
+from oar_builder.checkpoint.prompt_check import template_warning
 from oar_recipes.lighton_ocr.network import load
 from oar_runtime import Engine
 from oar_runtime.documents import parse_document
 from oar_runtime.errors import InputError
 from oar_runtime.recipe import find_recipe
-from tests.runtime.documents.helpers import Boxes, Script, make_pdf
 from tests.support import lighton_ocr
+from tests.support.documents import Boxes, Script, make_pdf
 from tests.support.oracle import noise_image
 
 

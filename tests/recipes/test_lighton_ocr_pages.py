@@ -8,7 +8,7 @@ from PIL import Image
 from oar_recipes.lighton_ocr.dollars import repair_dollars
 from oar_recipes.lighton_ocr.processor import GroundedPixtralProcessor, PixtralProcessor
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 
 PLAIN, GROUNDED = PixtralProcessor.reader, GroundedPixtralProcessor.reader
 TABLE = "<table><tr><td>1</td></tr></table>"

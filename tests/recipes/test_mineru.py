@@ -10,7 +10,7 @@ from PIL import Image
 
 from oar_builder.build import Settings, build
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.source import locate
+from oar_builder.checkpoint.source import locate
 from oar_recipes.mineru import PRO_2605, TASKS, V2509
 from oar_recipes.mineru.network import load
 from oar_recipes.mineru.processor import MinerUProcessor
@@ -18,9 +18,9 @@ from oar_runtime import Engine
 from oar_runtime.cli.main import main
 from oar_runtime.errors import InputError
 from oar_runtime.recipe import find_recipe
-from tests.runtime.documents.helpers import Boxes
 from tests.support import mineru
 from tests.support.checkpoints import random_tensor
+from tests.support.documents import Boxes
 from tests.support.mineru import assert_same_pixels, edited
 from tests.support.oracle import assert_close, forced_trace, noise_image, reference_trace
 

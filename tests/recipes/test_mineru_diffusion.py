@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.prompt_check import template_warning
-from oar_builder.source import locate
+from oar_builder.checkpoint.prompt_check import template_warning
+from oar_builder.checkpoint.source import locate
 from oar_recipes.mineru_diffusion import TASKS, V1
 from oar_recipes.mineru_diffusion.network import load
 from oar_recipes.mineru_diffusion.pages import READER
@@ -20,8 +20,8 @@ from oar_runtime.cli.main import main
 from oar_runtime.documents import parse_document
 from oar_runtime.errors import InputError
 from oar_runtime.recipe import find_recipe
-from tests.runtime.documents.helpers import Boxes, Script, answer
 from tests.support import mineru_diffusion
+from tests.support.documents import Boxes, Script, answer
 from tests.support.mineru import assert_same_pixels, edited
 from tests.support.oracle import noise_image
 from tests.support.published import inspect_published

@@ -10,7 +10,7 @@ from oar_recipes.mineru import latex, layout
 from oar_recipes.mineru.listing import as_json
 from oar_recipes.mineru.pages import READER
 from oar_runtime.documents import Page, parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, make_pdf, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, make_pdf, seeded, soup
 from tests.support.oracle import noise_image
 
 finish = READER.finish

@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from oar_builder.backend import Backend
-from oar_builder.blueprint import Blueprint
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.source import locate
+from oar_builder.checkpoint.source import locate
+from oar_builder.graph.blueprint import Blueprint
+from oar_builder.trt.backend import Backend
 from oar_recipes.monkey_ocr import BASE, SMALL, TASKS
 from oar_recipes.monkey_ocr.network import load
 from oar_recipes.monkey_ocr.processor import MonkeyProcessor

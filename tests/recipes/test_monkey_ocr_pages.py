@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from oar_recipes.monkey_ocr.pages import READER
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 from tests.support.oracle import noise_image
 
 PAGE = noise_image(200, 100)

@@ -6,7 +6,7 @@ from PIL import Image
 from oar_recipes.nemotron_parse.pages import READER
 from oar_recipes.nemotron_parse.tabular import with_tables
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 
 BEGIN, END = "\\begin{tabular}{|l|p{2cm}|@{}c}", "\\end{tabular}"
 

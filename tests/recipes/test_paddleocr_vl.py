@@ -12,18 +12,18 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.prompt_check import template_warning
-from oar_builder.source import locate
+from oar_builder.checkpoint.prompt_check import template_warning
+from oar_builder.checkpoint.source import locate
 from oar_recipes.paddleocr_vl import V1_0, V1_5, V1_6
 from oar_recipes.paddleocr_vl.answers import spots
 from oar_recipes.paddleocr_vl.network import load
 from oar_recipes.paddleocr_vl.processor import FirstProcessor, PaddleOcrProcessor
 from oar_runtime import Engine, InputError, Spot
 from oar_runtime.cli.ocr import ocr
-from oar_runtime.patches import table_corners
+from oar_runtime.processor.patches import table_corners
 from oar_runtime.result import Result
 from oar_runtime.stream import Detokenizer
-from tests.runtime.documents.helpers import Boxes
+from tests.support.documents import Boxes
 from tests.support.oracle import assert_close, forced_trace, noise_image, reference_model, reference_trace
 from tests.support.paddleocr_vl import (
     ENDINGS,

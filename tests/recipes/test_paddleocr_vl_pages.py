@@ -6,9 +6,9 @@ from PIL import Image
 
 from oar_recipes.paddleocr_vl.pages import READER, finish
 from oar_runtime.documents import Crop, Page, parse_document
-from oar_runtime.documents.crops import paint_over
 from oar_runtime.documents.layout import LABELS
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, make_pdf, seeded, soup
+from oar_runtime.documents.layout.crops import paint_over
+from tests.support.documents import Boxes, Rendered, Script, answer, make_pdf, seeded, soup
 from tests.support.oracle import noise_image
 
 PAGE = noise_image(400, 400)

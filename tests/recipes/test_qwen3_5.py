@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from oar_builder import qwen3_5
 from oar_builder.build import Settings, build
 from oar_builder.checkpoint import Checkpoint
+from oar_recipes.common.networks import qwen3_5
 from oar_recipes.qwen3_5_ocr import OVIS, XIAOMI, key_information_prompt, network
 from oar_recipes.qwen3_5_ocr.processor import OvisProcessor, XiaomiProcessor
 from oar_runtime import Engine, InputError
-from oar_runtime.decoding import pool
-from oar_runtime.decoding.drafter import Drafter
+from oar_runtime.decoding import kv_pool as pool
+from oar_runtime.decoding.speculation.drafter import Drafter
 from tests.support import qwen3_5 as support
 from tests.support.families import FAMILIES
 from tests.support.oracle import assert_close, forced_trace, noise_image, reference_trace

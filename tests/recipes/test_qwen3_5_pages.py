@@ -10,7 +10,7 @@ from PIL import Image
 from oar_recipes.qwen3_5_ocr.pages import OvisReader, XiaomiReader
 from oar_runtime.documents import parse_document
 from oar_runtime.documents.layout import LABELS
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, seeded, soup
 
 OVIS, XIAOMI = OvisReader(), XiaomiReader()
 TAG = '<img src="images/bbox_100_200_600_450.jpg" />'

@@ -11,7 +11,7 @@ from oar_runtime import DeviceError, Engine
 from oar_runtime.decoding.lane import Lane
 from tests.support.commands import ROOT, oar_run
 
-CASES = Path(__file__).parents[1] / "cases" / "granite-docling"
+CASES = ROOT / "tests" / "cases" / "granite-docling"
 PAGES = {
     Path(page["image"]).stem: page | {"prompt": case["prompt"], "max_new_tokens": case["max_new_tokens"]}
     for case in (json.loads(path.read_text("utf-8")) for path in sorted(CASES.glob("*.json")))

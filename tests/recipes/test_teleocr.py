@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.source import locate
+from oar_builder.checkpoint.source import locate
 from oar_recipes.teleocr import TASKS, TELEOCR, recipe_name
 from oar_recipes.teleocr.network import load
 from oar_recipes.teleocr.processor import TeleOcrProcessor
@@ -17,8 +17,8 @@ from oar_runtime import Engine
 from oar_runtime.decoding.tracing import trace
 from oar_runtime.errors import InputError
 from oar_runtime.recipe import find_recipe
-from tests.runtime.documents.helpers import Boxes
 from tests.support import teleocr
+from tests.support.documents import Boxes
 from tests.support.mineru import assert_same_pixels, edited
 from tests.support.oracle import assert_close, noise_image
 from tests.support.published import inspect_published

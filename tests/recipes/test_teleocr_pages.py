@@ -9,7 +9,7 @@ from oar_recipes.teleocr import TASKS, layout
 from oar_recipes.teleocr.pages import READER
 from oar_recipes.teleocr.processor import TeleOcrProcessor
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Rendered, Script, answer, seeded, soup
+from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 from tests.support.oracle import noise_image
 
 PAGE = noise_image(200, 100)

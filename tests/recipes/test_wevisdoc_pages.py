@@ -4,7 +4,7 @@ from PIL import Image
 
 from oar_recipes.wevisdoc.pages import READER
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Rendered, Script, answer, seeded, soup
+from tests.support.documents import Rendered, Script, answer, seeded, soup
 
 
 def parse(raw):

@@ -2,7 +2,6 @@ import io
 import struct
 import warnings
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +10,9 @@ from PIL import ExifTags, Image, ImageOps
 from oar_runtime import images
 from oar_runtime.errors import InputError
 from oar_runtime.images import load_image, pad_to_aspect
+from tests.support.commands import ROOT
 
-CASES = Path(__file__).parents[1] / "cases" / "granite-docling"
+CASES = ROOT / "tests" / "cases" / "granite-docling"
 GREY = Image.open(CASES / "formula.png").convert("L")
 CLEAN = GREY.convert("RGB")
 

@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUfunction_attribute, CUlaunchAttributeID, CUre
 
 from oar_plugins import nvrtc
 from oar_runtime.artifact import Artifact
-from oar_runtime.program import LaunchKernel
+from oar_runtime.artifact.program import LaunchKernel
 
 from . import host
 from .memory import Fault, Memory
@@ -39,7 +39,7 @@ ALLOCATING = (
     *("cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiate", "cuGraphLaunch"),
 )
 CONTEXT = 0xC0DE
-MOST_SHARED_BYTES = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
+MAX_SHARED_BYTES = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
 
 
 class Status(Exception):
@@ -60,7 +60,7 @@ class Function:
     name: str
     library: ctypes.CDLL
     architecture: int | None  # of its cubin
-    most_shared: int = 24 * 1024  # of dynamic shared memory; it shares the default 48 kB with the static
+    max_shared: int = 24 * 1024  # of dynamic shared memory; it shares the default 48 kB with the static
 
 
 class LaunchConfig(ctypes.Structure):
@@ -358,9 +358,9 @@ class Driver:
     def cuFuncSetAttribute(self, function, attribute, value):
         if int32(attribute) != CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
             raise Fault(f"function attribute {attribute} is not simulated")
-        if int32(value) > MOST_SHARED_BYTES:
+        if int32(value) > MAX_SHARED_BYTES:
             raise Status("INVALID_VALUE")
-        self._get(function, "function").most_shared = int32(value)
+        self._get(function, "function").max_shared = int32(value)
 
     def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, parameters, extra):
         self._launch(
@@ -380,7 +380,7 @@ class Driver:
     def _launch(self, function, sizes, stream, parameters, overlapping):
         (*grid, threads, ty, tz, shared), kernel = sizes, self._get(function, "function")
         fits = 1 <= threads <= 1024 and min(grid) >= 1 and max(grid[1:]) < 2**16 and ty == tz == 1
-        if not fits or shared > kernel.most_shared:
+        if not fits or shared > kernel.max_shared:
             raise Status("INVALID_VALUE")
         pointers = (ctypes.c_uint64 * kernel.library.host_arity()).from_address(parameters)
         arguments = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]

@@ -60,7 +60,7 @@ namespace shim {
 
 enum Waiting { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 enum Outcome { FINE, DIVERGED, BAD_ADDRESS, NEVER_WAITED };
-constexpr int MOST_THREADS = 1024, STACK = (64 << 10) + 320;  // uneven, so that the stacks share no cache sets
+constexpr int MAX_THREADS = 1024, STACK = (64 << 10) + 320;  // uneven, so that the stacks share no cache sets
 
 typedef void* Place[5];  // for the compiler's own jumps, which are cheaper than the C library's
 struct Copy { uint4* to; uint4 data; int group; };
@@ -68,11 +68,11 @@ struct Fiber {
   Place place; char* stack; bool started; Waiting waiting; int parity; unsigned posted[2];
   std::deque<Copy> copies; int groups; bool waited;
 };
-constexpr int MOST_SHARED = 128 << 10, PAGE = 4096;
+constexpr int MAX_SHARED = 128 << 10, PAGE = 4096;
 static char* shared;  // the dynamic shared memory, which ends at a guard page
 static unsigned shared_bytes;
 static bool overlapping;
-static Fiber fibers[MOST_THREADS];
+static Fiber fibers[MAX_THREADS];
 static Place scheduler;
 static sigjmp_buf on_fault;
 static void (*body)();
@@ -146,9 +146,9 @@ static Outcome run_grid(bool backwards) {
 // Guard pages raise SIGSEGV, and the compiler's alignment checks SIGILL or SIGTRAP.
 static Outcome launch(const unsigned* shape, bool backwards) {
   gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1};
-  static char* pages = static_cast<char*>(mmap(0, MOST_SHARED + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  mprotect(pages + MOST_SHARED, PAGE, PROT_NONE);
-  shared_bytes = shape[4], shared = pages + MOST_SHARED - shared_bytes, overlapping = shape[5];
+  static char* pages = static_cast<char*>(mmap(0, MAX_SHARED + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  mprotect(pages + MAX_SHARED, PAGE, PROT_NONE);
+  shared_bytes = shape[4], shared = pages + MAX_SHARED - shared_bytes, overlapping = shape[5];
   const int signals[] = {SIGSEGV, SIGILL, SIGTRAP};
   struct sigaction ours = {}, theirs[3];
   ours.sa_handler = [](int) { siglongjmp(on_fault, 1); };

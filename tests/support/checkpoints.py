@@ -8,8 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from oar_plugins.dtypes import DTYPES
-from oar_runtime.program import Spec
-from oar_runtime.tensor_file import write_tensors
+from oar_runtime.artifact.program import Spec
+from oar_runtime.artifact.tensor_file import write_tensors
 
 
 def write_tokenizer(folder, special, size):

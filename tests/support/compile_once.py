@@ -6,7 +6,7 @@ import pickle
 from contextlib import contextmanager
 from unittest import mock
 
-from oar_builder import compile
+from oar_builder.artifact import compile
 from oar_plugins import nvrtc
 
 

@@ -22,7 +22,7 @@ class Family:
     options: dict = field(
         default_factory=dict
     )  # for our requests, where the defaults are too slow to simulate
-    most_images: int = 2  # in one prompt
+    max_images: int = 2  # in one prompt
     flags: dict = field(default_factory=dict)  # for its small builds, where the usual limits do not suit
 
     def expected(self, folder, images, text, tokens):

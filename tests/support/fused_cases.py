@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from oar_plugins.attention import MmaAttention
-from oar_plugins.matmul import Matmul, NormRows
+from oar_plugins.fused import Matmul, MmaAttention, NormRows
 from oar_plugins.plugin import ANY
 
 from .kernel_cases import UNUSED, Case, attention_case, attention_layouts, causal

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from oar_plugins.dtypes import DTYPES
-from oar_runtime.program import Spec
+from oar_runtime.artifact.program import Spec
 
 from . import checkpoints
 from .checkpoints import faint_table, linear, norms, write_tokenizer
@@ -243,5 +243,5 @@ def oracle(folder, inputs, tokens, repetition_penalty=1.1):
 
 
 def families(family):
-    settings = dict(layers=10, oracle=oracle, most_images=1)
+    settings = dict(layers=10, oracle=oracle, max_images=1)
     return [family("nemotron-parse", "Nemotron-3.5-Parse", write_nemotron, reference_inputs, **settings)]

@@ -4,10 +4,11 @@ import json
 import zlib
 from unittest import mock
 
-from oar_builder import build, checkpoint, compile
-from oar_builder.summary import summarize
+from oar_builder import build, checkpoint
+from oar_builder.artifact import compile
+from oar_builder.artifact.summary import summarize
 from oar_runtime import artifact
-from oar_runtime.tensor_file import STORED_AS
+from oar_runtime.artifact.tensor_file import STORED_AS
 
 from . import checkpoints
 from .families import FAMILIES

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from tokenizers import Tokenizer
 
-from oar_runtime.decoding.drafter import Drafter
+from oar_runtime.decoding.speculation.drafter import Drafter
 
 from .checkpoints import random_tensor
 from .glm_ocr import write_glm

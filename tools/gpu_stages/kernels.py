@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from oar_plugins import Argmax, Attention, Mask, Plugin, Sample, Verify, nvrtc
-from oar_plugins.attention import MmaAttention
 from oar_plugins.dtypes import DTYPES, nbytes
+from oar_plugins.fused import MmaAttention
 from oar_plugins.state import STATE, Status, record
 from oar_plugins.stepping import Stage
 from oar_runtime.bench.hardware import COPY_BYTES, best_seconds, gpu_copy_rate

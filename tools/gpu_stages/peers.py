@@ -8,8 +8,8 @@ import numpy as np
 from peer_sides import Answer, repeated
 
 from oar_plugins import Attention
-from oar_plugins.attention import MmaAttention
 from oar_plugins.dtypes import DTYPES
+from oar_plugins.fused import MmaAttention
 from oar_runtime import Engine
 from oar_runtime.bench.hardware import best_seconds
 from tests.support import kernel_cases as cases

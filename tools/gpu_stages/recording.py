@@ -14,12 +14,14 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from oar_builder import blueprint, build, compile
-from oar_builder.backend import Plan
-from oar_builder.build_log import BuildLog
-from oar_builder.tensor import Tensor
+from oar_builder import build
+from oar_builder.artifact import compile
+from oar_builder.graph import blueprint
+from oar_builder.graph.tensor import Tensor
+from oar_builder.trt.backend import Plan
+from oar_builder.trt.build_log import BuildLog
 from oar_plugins.dtypes import TENSORRT_NAMES
-from oar_runtime.network import Network
+from oar_runtime.artifact.network import Network
 
 VERSION = "recorded"
 STALE = "The bundle was prepared from other code than this. Run gpu_check.py --prepare again."

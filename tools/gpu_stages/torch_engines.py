@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from oar_plugins.dtypes import FLOATS, nbytes
 from oar_runtime.artifact import Artifact
+from oar_runtime.artifact.network import Network, Node
 from oar_runtime.devices.cuda import device as cuda_device
 from oar_runtime.devices.cuda.driver import Card, call
-from oar_runtime.network import Network, Node
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 TYPES |= {name: getattr(torch, name) for name in ("int8", "int32", "int64", "uint8", "bool")}

@@ -18,8 +18,8 @@ constexpr int CHANNELS = (OUTPUTS + PADDING) * (QUANTIZED && GATED ? 2 : 1);  //
 constexpr int CHUNK = 32;
 constexpr int SPLITS = GATED ? WARPS / 2 : WARPS;  // when gated, the later warps take the up projection
 constexpr int STEPS = ((INPUTS + CHUNK - 1) / CHUNK + SPLITS - 1) / SPLITS;  // chunks that a warp takes
-constexpr int MOST_DEPTH = QUANTIZED && (!NORMED || INPUTS % (SPLITS * CHUNK)) ? 4 : 6;  // that 128 registers hold
-constexpr int ROUNDS = (STEPS + MOST_DEPTH - 1) / MOST_DEPTH;
+constexpr int MAX_DEPTH = QUANTIZED && (!NORMED || INPUTS % (SPLITS * CHUNK)) ? 4 : 6;  // that 128 registers hold
+constexpr int ROUNDS = (STEPS + MAX_DEPTH - 1) / MAX_DEPTH;
 constexpr int DEPTH = (STEPS + ROUNDS - 1) / ROUNDS;  // chunks that a warp has in flight
 constexpr int AT_ONCE = NORMED ? 1 : DEPTH > 4 ? 3 : DEPTH;  // chunks of x, which comes from L2 unless it is staged
 constexpr bool EVEN = SPLITS * ROUNDS * DEPTH * CHUNK == INPUTS;  // then no load needs a test

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, TextConfig, is_tied
-from oar_builder.dots_vit import DotsTower
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.nn.decoder import Decoder, TextConfig, is_tied
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks.dots_vit import DotsTower
 
 
 def load(checkpoint: Checkpoint) -> VisionLanguageModel:

@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image
 
 from oar_runtime.documents import blocks
+from oar_runtime.documents.markup.records import image_frame
 from oar_runtime.documents.page import WHOLE
-from oar_runtime.documents.records import image_frame
 from oar_runtime.errors import InputError
-from oar_runtime.grid_processor import GridProcessor
-from oar_runtime.patches import within_budget
 from oar_runtime.processor import Picture, Processor, Prompt
+from oar_runtime.processor.grid import GridProcessor
+from oar_runtime.processor.patches import within_budget
 from oar_runtime.result import Spot
 
 from . import answers

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, DecoderLayer, TextConfig, is_tied
-from oar_builder.model import Limits, VisionLanguageModel
-from oar_builder.mtp import Mtp
+from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import LayerNorm, Linear, RmsNorm, SwiGlu
-from oar_builder.tensor import Tensor
-from oar_builder.tower import Tower
-from oar_builder.vit import PatchEmbedding, VitLayer, grid_rotary, patch_inputs, timm_layer
+from oar_builder.nn.decoder import Decoder, DecoderLayer, TextConfig, is_tied
+from oar_builder.nn.tower import Tower
+from oar_builder.nn.vit import PatchEmbedding, VitLayer, grid_rotary, patch_inputs, timm_layer
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_builder.programs.mtp import Mtp
 from oar_runtime.config import Config
 
 TEXT = "model.language_model"

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from oar_runtime.documents import Block, PageReader, blocks
-from oar_runtime.documents.labels import HEADING_LEVELS, kind_of, region_task
-from oar_runtime.documents.markdown import BARE_ROWS, as_one, html_table, read_markdown
+from oar_runtime.documents.layout.labels import HEADING_LEVELS, kind_of, region_task
+from oar_runtime.documents.markup.markdown import BARE_ROWS, as_one, html_table, read_markdown
 from oar_runtime.documents.page import join_blocks
 
 _PICTURES = ("image", "chart")

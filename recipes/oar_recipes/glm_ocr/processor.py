@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from oar_runtime.grid_processor import GridProcessor
 from oar_runtime.processor import Picture
+from oar_runtime.processor.grid import GridProcessor
 
 from . import pages
 

@@ -1,14 +1,14 @@
 """granite-docling: SigLIP over square tiles, a pixel-shuffle connector, and a Llama decoder."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, TextConfig, is_tied
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.tensor import Tensor
-from oar_builder.tower import Normalize, Tower
-from oar_builder.vit import siglip_layer, square_blocks, tile_embedding
+from oar_builder.nn.decoder import Decoder, TextConfig, is_tied
+from oar_builder.nn.tower import Normalize, Tower
+from oar_builder.nn.vit import siglip_layer, square_blocks, tile_embedding
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_runtime.artifact.program import Spec
 from oar_runtime.config import Config
-from oar_runtime.program import Spec
 
 VISION = "model.vision_model"
 

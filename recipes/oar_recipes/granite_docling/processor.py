@@ -8,7 +8,7 @@ from PIL import Image
 
 from oar_runtime.processor import Picture, Processor
 
-from ..tiles import cut_tiles
+from ..common.tiles import cut_tiles
 from . import pages
 
 FRAME = "<fake_token_around_image>"

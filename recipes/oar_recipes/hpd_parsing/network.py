@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.draft_head import DraftHead
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.graph.weight import Weight
 from oar_builder.nn import LayerNorm, Linear, SwiGlu
-from oar_builder.tensor import Tensor, concat
-from oar_builder.tower import Normalize, Tower
-from oar_builder.vit import Mlp, VitLayer, square_blocks, tile_embedding
-from oar_builder.weight import Weight
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.nn.tower import Normalize, Tower
+from oar_builder.nn.vit import Mlp, VitLayer, square_blocks, tile_embedding
+from oar_builder.programs.draft_head import DraftHead
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_runtime.artifact.program import Spec
 from oar_runtime.config import Config
-from oar_runtime.program import Spec
 
 IMAGENET = Config({"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}, __name__)
 

@@ -10,7 +10,7 @@ from PIL import Image
 from oar_runtime.errors import InputError
 from oar_runtime.processor import Picture, Processor
 
-from ..tiles import cut_tiles
+from ..common.tiles import cut_tiles
 from . import pages
 
 IMAGE_TOKEN = "<IMG_CONTEXT>"

@@ -5,13 +5,11 @@ import logging
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, DecoderLayer, TextConfig, is_tied, text_section
-from oar_builder.dflash import DFlash
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.nn import LayerNorm, Linear, RmsNorm, Rotary, frequencies
-from oar_builder.tensor import Tensor, concat
-from oar_builder.tower import Tower
-from oar_builder.vit import (
+from oar_builder.nn.decoder import Decoder, DecoderLayer, TextConfig, is_tied, text_section
+from oar_builder.nn.tower import Tower
+from oar_builder.nn.vit import (
     Mlp,
     PatchEmbedding,
     VitLayer,
@@ -20,8 +18,10 @@ from oar_builder.vit import (
     separate_qkv,
     table_inputs,
 )
+from oar_builder.programs.dflash import DFlash
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_runtime.artifact.program import Spec
 from oar_runtime.config import Config
-from oar_runtime.program import Spec
 
 log = logging.getLogger("oar")
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.boxes import from_thousandths
 from oar_runtime.documents.element_reader import ElementReader
-from oar_runtime.documents.labels import kind_of, region_task
-from oar_runtime.documents.markdown import read_markdown
+from oar_runtime.documents.layout.boxes import from_thousandths
+from oar_runtime.documents.layout.labels import kind_of, region_task
+from oar_runtime.documents.markup.markdown import read_markdown
 
 from .spotting import BOX
 

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.tensor import Tensor
+from oar_builder.graph.weight import Weight
 from oar_builder.nn import Linear
-from oar_builder.tensor import Tensor
-from oar_builder.weight import Weight
 
 
 def pick(x: Tensor, places: np.ndarray) -> Tensor:

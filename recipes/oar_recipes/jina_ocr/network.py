@@ -3,17 +3,17 @@
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, DecoderLayer, TextConfig, is_tied
-from oar_builder.experts import Experts
-from oar_builder.model import Limits, VisionLanguageModel
-from oar_builder.mtp import Mtp
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.graph.weight import join
 from oar_builder.nn import Layer, LayerNorm, Linear
-from oar_builder.tensor import Tensor, concat
-from oar_builder.tower import Tower
-from oar_builder.vit import Mlp, VitLayer, quick_gelu
-from oar_builder.weight import join
+from oar_builder.nn.decoder import Decoder, DecoderLayer, TextConfig, is_tied
+from oar_builder.nn.experts import Experts
+from oar_builder.nn.tower import Tower
+from oar_builder.nn.vit import Mlp, VitLayer, quick_gelu
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_builder.programs.mtp import Mtp
+from oar_runtime.artifact.program import Spec
 from oar_runtime.config import Config
-from oar_runtime.program import Spec
 
 from .grids import derived, pick, resampled, side_of
 from .sam import MLP_RATIO, Sam

@@ -10,17 +10,17 @@ from PIL import Image
 
 from oar_runtime.processor import Picture, Processor, Prompt
 
-from ..tiles import cut_tiles
+from ..common.tiles import cut_tiles
 from . import pages
 from .views import CELL, Views
 
 BICUBIC = Image.Resampling.BICUBIC
 GREY = (127, 127, 127)
-MOST_TILES = 9
+MAX_TILES = 9
 NO_TILES = (0, 0)
 GRIDS = [
     (n // columns, columns)
-    for n in range(2, MOST_TILES + 1)
+    for n in range(2, MAX_TILES + 1)
     for columns in range(1, n + 1)
     if n % columns == 0
 ]

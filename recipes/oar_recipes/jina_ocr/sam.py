@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.tensor import Tensor, attention
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.tensor import Tensor, attention
-from oar_builder.vit import Mlp, square_blocks, tile_embedding
+from oar_builder.nn.vit import Mlp, square_blocks, tile_embedding
 from oar_runtime.config import Config
 
 from .grids import Conv, derived, pick, resampled, squares

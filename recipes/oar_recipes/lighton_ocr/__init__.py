@@ -8,7 +8,7 @@ PLAIN = {"page": ""}  # the image alone
 GROUNDED = {"text": "", "page": "grounding", "grounding": "grounding"}
 
 # Both model types are other makers', and shared between versions: a folder needs --recipe.
-_NETWORKS = {"mistral3": f"{__name__}.network:load", "qwen3_5": "oar_builder.qwen3_5:load"}
+_NETWORKS = {"mistral3": f"{__name__}.network:load", "qwen3_5": "oar_recipes.common.networks.qwen3_5:load"}
 
 
 def _recipe(version: str, revision: str, model_type: str, processor: str, tasks: Mapping[str, str]) -> Recipe:

@@ -4,8 +4,8 @@ import json
 import re
 from typing import NamedTuple
 
-from oar_runtime.documents.boxes import from_thousandths
 from oar_runtime.documents.layout import Box
+from oar_runtime.documents.layout.boxes import from_thousandths
 
 _NUMBER = r"\s*+([0-9]{1,9})\s*+"
 _MARK = re.compile(rf"!\[([A-Za-z_][\w-]*+)(\+?)\]\({_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\)")

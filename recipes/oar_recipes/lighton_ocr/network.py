@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import Linear, RmsNorm, Rotary, SwiGlu, frequencies
-from oar_builder.tensor import Tensor
-from oar_builder.tower import Tower
-from oar_builder.vit import Mlp, PatchEmbedding, VitLayer, patch_inputs
-from oar_runtime.patches import LONGEST_SIDE
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.nn.tower import Tower
+from oar_builder.nn.vit import Mlp, PatchEmbedding, VitLayer, patch_inputs
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_runtime.processor.patches import LONGEST_SIDE
 
 ENCODER, PROJECTION = "model.vision_encoder", "model.vision_projection"
 EPSILON = 1e-5  # of the encoder's norms; the config does not state it

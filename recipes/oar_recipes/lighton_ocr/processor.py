@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from oar_runtime.grid_processor import GridProcessor
 from oar_runtime.processor import Picture, Processor
+from oar_runtime.processor.grid import GridProcessor
 
-from ..qwen3_vl import Qwen35Processor
+from ..common.qwen3_vl import Qwen35Processor
 from . import grounding
 from .pages import GroundedReader, PlainReader
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from oar_runtime.documents import Listing, Region
-from oar_runtime.documents.boxes import share_inside
+from oar_runtime.documents.layout.boxes import share_inside
 
 from .listing import INSIDE, SCALE, TURNS, distinct, resolve_frames, scan
 

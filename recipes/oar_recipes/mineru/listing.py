@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from oar_runtime.documents import Listing, Region
-from oar_runtime.documents.boxes import iou, share_inside
+from oar_runtime.documents.layout.boxes import iou, share_inside
 
 SCALE = 1000  # coordinates are thousandths of the page
 INSIDE = 0.9  # the share of a box that another must cover to hold it

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, TextConfig, is_tied, text_section
-from oar_builder.model import Limits, VisionLanguageModel
-from oar_builder.qwen2_vl import Qwen2VlTower
+from oar_builder.nn.decoder import Decoder, TextConfig, is_tied, text_section
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks.qwen2_vl import Qwen2VlTower
 
 
 def load(checkpoint: Checkpoint) -> VisionLanguageModel:

@@ -4,9 +4,9 @@ import itertools
 import re
 
 from oar_runtime.documents import Block, Crop, ModelLayout
-from oar_runtime.documents.boxes import share_inside
-from oar_runtime.documents.crops import paint_over
-from oar_runtime.documents.markdown import read_markdown
+from oar_runtime.documents.layout.boxes import share_inside
+from oar_runtime.documents.layout.crops import paint_over
+from oar_runtime.documents.markup.markdown import read_markdown
 from oar_runtime.documents.page import join_blocks
 
 from . import regions

@@ -11,7 +11,7 @@ from oar_runtime.documents import Listing
 from oar_runtime.images import pad_to_aspect
 from oar_runtime.processor import Processor, Prompt
 
-from ..chatml import ChatMlProcessor
+from ..common.chatml import ChatMlProcessor
 from .listing import as_json
 from .regions import RegionReader
 

@@ -1,10 +1,10 @@
 """MinerU-Diffusion: Qwen2-VL's tower on a Qwen3 decoder that denoises a block of tokens at a time."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.diffusion import BlockDiffusionModel
-from oar_builder.model import Limits
-from oar_builder.qwen2_vl import Qwen2VlTower
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.programs.diffusion import BlockDiffusionModel
+from oar_builder.programs.model import Limits
+from oar_recipes.common.networks.qwen2_vl import Qwen2VlTower
 
 from .config import text_config, vision_config
 from .processor import MASK, MinerUDiffusionProcessor

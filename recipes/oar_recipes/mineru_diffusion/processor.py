@@ -16,7 +16,7 @@ from .config import vision_config
 from .template import frame
 
 MASK = "<|MASK|>"
-_MOST_TOKENS = {"text": 1024, "formula": 1024, "table": 2048, "layout": 2048}  # the maker's, for one step
+_MAX_TOKENS = {"text": 1024, "formula": 1024, "table": 2048, "layout": 2048}  # the maker's, for one step
 
 
 class MinerUDiffusionProcessor(TwoStepProcessor):
@@ -40,7 +40,7 @@ class MinerUDiffusionProcessor(TwoStepProcessor):
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
         """The maker samples at temperature 1. Ours stays 0, so that a page always reads the same."""
-        return {"max_new_tokens": _MOST_TOKENS[task]} if task in _MOST_TOKENS else {}
+        return {"max_new_tokens": _MAX_TOKENS[task]} if task in _MAX_TOKENS else {}
 
     def entries(self, answer: str) -> Listing:
         return layout.entries(answer)

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from oar_runtime.chat_template import render_chat
 from oar_runtime.config import Config, read_text
 from oar_runtime.errors import InputError
+from oar_runtime.processor.chat_template import render_chat
 
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _TASK = "\nText Recognition:"

@@ -1,9 +1,9 @@
 """MonkeyOCRv2: a small tower of dots.ocr's design on Qwen3-0.6B, with plain positions."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.dots_vit import DotsTower
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks.dots_vit import DotsTower
 
 
 def load(checkpoint: Checkpoint) -> VisionLanguageModel:

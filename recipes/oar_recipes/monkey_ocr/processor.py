@@ -11,7 +11,7 @@ from PIL import Image
 from oar_runtime.processor import Picture, Processor, Prompt
 from oar_runtime.result import Spot
 
-from ..chatml import ChatMlProcessor
+from ..common.chatml import ChatMlProcessor
 from .pages import READER
 
 AREA = 1003520  # pixels, which make 1,280 tokens

@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass
 
 from oar_builder.checkpoint import Checkpoint, weight_files
-from oar_builder.decoder import Attend, Decoder, TextConfig
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.tensor import Tensor, concat
-from oar_builder.tower import Normalize, Tower
-from oar_builder.vit import Mlp, VitLayer, timm_layer
+from oar_builder.nn.decoder import Attend, Decoder, TextConfig
+from oar_builder.nn.tower import Normalize, Tower
+from oar_builder.nn.vit import Mlp, VitLayer, timm_layer
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_runtime.artifact.program import Spec
+from oar_runtime.artifact.tensor_file import read_tensors
 from oar_runtime.config import Config
 from oar_runtime.errors import InputError
-from oar_runtime.program import Spec
-from oar_runtime.tensor_file import read_tensors
 
 from .processor import MERGE
 

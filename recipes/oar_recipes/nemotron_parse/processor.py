@@ -33,8 +33,8 @@ class NemotronParseProcessor(Processor):
         self.patch, longest = encoder.size("patch_size"), encoder.size("max_resolution")
         self.side = longest // self.patch  # of the table of positions
         self.prefix_tokens = encoder.section("args").size("register_multiple")
-        self.most_height, self.most_width = map(int, self.preprocessor.numbers("final_size", 2))
-        rows, groups = self._grid(self.most_width, self.most_height)
+        self.max_height, self.max_width = map(int, self.preprocessor.numbers("final_size", 2))
+        rows, groups = self._grid(self.max_width, self.max_height)
         if min(rows, groups) < 1 or max(rows, groups * MERGE) > self.side:
             raise self.preprocessor.wrong("final_size", f"sides from 1 to the encoder's {longest}")
         generation = Config.read(folder / "generation_config.json", optional=True)
@@ -87,10 +87,10 @@ class NemotronParseProcessor(Processor):
     def _fitted(self, image: Image.Image, scale: float) -> tuple[int, int]:
         """The height is limited first, and each step rounds down, as the maker's do."""
         (width, height), aspect = image.size, image.width / image.height
-        if height > self.most_height:
-            width, height = int(self.most_height * aspect), self.most_height
-        if width > self.most_width:
-            width, height = self.most_width, int(self.most_width / aspect)
+        if height > self.max_height:
+            width, height = int(self.max_height * aspect), self.max_height
+        if width > self.max_width:
+            width, height = self.max_width, int(self.max_width / aspect)
         return max(1, int(width * scale)), max(1, int(height * scale))
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:

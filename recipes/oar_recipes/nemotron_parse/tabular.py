@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.html_tables import parse_html_table
-from oar_runtime.documents.markdown import read_markdown
+from oar_runtime.documents.markup.html_tables import parse_html_table
+from oar_runtime.documents.markup.markdown import read_markdown
 
 _GROUP = r"\{(?:[^{}]|\{[^{}]*+\})*+\}"
 _OPTION = r"(?:\[[^\[\]\\&]*+\])?"

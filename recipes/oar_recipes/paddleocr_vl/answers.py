@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from statistics import median_low
 
-from oar_runtime.documents.otsl import OTSL_TOKEN, parse_otsl
-from oar_runtime.documents.tables import Cell, Rows
-from oar_runtime.patches import MAX_ASPECT
+from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
+from oar_runtime.documents.markup.tables import Cell, Rows
+from oar_runtime.processor.patches import MAX_ASPECT
 from oar_runtime.result import Spot
 
 _CONTROL = re.compile(r"<\|(?:LOC_\w+|TEXT_START|TEXT_END|IMAGE_[A-Z]+|(?:begin|end)_of_sentence)\|>")

@@ -7,14 +7,14 @@ import numpy as np
 from PIL import Image
 
 from oar_runtime.documents import Crop, Region
-from oar_runtime.documents.boxes import distinct_regions, share_inside
-from oar_runtime.documents.crops import paint_over
+from oar_runtime.documents.layout.boxes import distinct_regions, share_inside
+from oar_runtime.documents.layout.crops import paint_over
 
 _HOLDERS = ("chart", "display_formula", "doc_title", "inline_formula", "paragraph_title")
 _FIGURES = {"image", "seal", "chart"}
 _PAINTED = ("image", "seal")
-_LEAST_SIDE = 6  # pixels, as are the next two
-_LEAST_PAINTED = 25
+_MIN_SIDE = 6  # pixels, as are the next two
+_MIN_PAINTED = 25
 _ALIGNED = 5
 
 
@@ -26,7 +26,7 @@ def clean(regions: Sequence[Region], size: tuple[int, int]) -> list[Region]:
             others = [other for other in kept if other is not region]
             if any(rule(region, other) for other in others):
                 kept = others
-    kept = [r for r in kept if min(r.box[2] - r.box[0], r.box[3] - r.box[1]) >= _LEAST_SIDE]
+    kept = [r for r in kept if min(r.box[2] - r.box[0], r.box[3] - r.box[1]) >= _MIN_SIDE]
     dropped: set[int] = set()
     for pair in itertools.combinations(kept, 2):
         if dropped.isdisjoint(map(id, pair)) and (loser := _loser(*pair)):
@@ -77,7 +77,7 @@ def _without_margins(image: Image.Image) -> Image.Image:
 
 def _is_painted(picture: Crop, table: Crop) -> bool:
     inside = share_inside(picture.box, table.box) == 1
-    return picture.label in _PAINTED and inside and min(picture.image.size) >= _LEAST_PAINTED
+    return picture.label in _PAINTED and inside and min(picture.image.size) >= _MIN_PAINTED
 
 
 def _markers() -> Iterator[str]:

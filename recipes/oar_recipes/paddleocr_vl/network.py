@@ -1,12 +1,11 @@
 """PaddleOCR-VL: a SigLIP tower over the whole image, a projector, and ERNIE 4.5 as a plain decoder."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, TextConfig, text_section
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import LayerNorm
-from oar_builder.tensor import Tensor
-from oar_builder.tower import Tower
-from oar_builder.vit import (
+from oar_builder.nn.decoder import Decoder, TextConfig, text_section
+from oar_builder.nn.tower import Tower
+from oar_builder.nn.vit import (
     Mlp,
     PatchEmbedding,
     grid_rotary,
@@ -15,6 +14,7 @@ from oar_builder.vit import (
     siglip_layer,
     table_inputs,
 )
+from oar_builder.programs.model import Limits, VisionLanguageModel
 from oar_runtime.config import Config
 
 from .processor import SPOTTING_PIXELS, pixel_limits

@@ -10,9 +10,9 @@ from PIL import Image
 
 from oar_runtime.config import Config
 from oar_runtime.errors import InputError
-from oar_runtime.grid_processor import GridProcessor
-from oar_runtime.patches import table_corners
 from oar_runtime.processor import Picture, Processor, Prompt
+from oar_runtime.processor.grid import GridProcessor
+from oar_runtime.processor.patches import table_corners
 from oar_runtime.result import Spot
 
 from . import answers, pages

@@ -1,8 +1,8 @@
 """HGNetV2: a stem and four stages of convolutions, giving maps at strides 4, 8, 16 and 32."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.spatial import Convolution, max_pool
-from oar_builder.tensor import Tensor, concat
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.nn.spatial import Convolution, max_pool
 
 from .config import read_sizes
 from .layers import LONG, conv_norm

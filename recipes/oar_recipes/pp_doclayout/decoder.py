@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.nn import LayerNorm
-from oar_builder.spatial import grid_sample, to_rows
-from oar_builder.tensor import Tensor, concat
+from oar_builder.nn.spatial import grid_sample, to_rows
 from oar_runtime.documents.layout import LABELS
 
 from .config import STRIDES, DetectorConfig

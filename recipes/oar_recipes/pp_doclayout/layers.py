@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.graph.weight import Weight
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.spatial import Convolution
-from oar_builder.tensor import Tensor, concat
-from oar_builder.weight import Weight
+from oar_builder.nn.spatial import Convolution
 
 from .config import Transformer
 

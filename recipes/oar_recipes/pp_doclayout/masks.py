@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.spatial import Convolution, upsample
-from oar_builder.tensor import Tensor, concat
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.nn.spatial import Convolution, upsample
 
 from .config import STRIDES, DetectorConfig, read_sizes
 from .layers import LONG, Mlp, conv_norm, count

@@ -3,9 +3,9 @@
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.spatial import to_rows, upsample
-from oar_builder.tensor import Tensor, concat
-from oar_builder.weight import Weight
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.graph.weight import Weight
+from oar_builder.nn.spatial import to_rows, upsample
 
 from .config import DetectorConfig
 from .layers import NUMBERED, SHORT, FeedForward, SelfAttention, conv_norm

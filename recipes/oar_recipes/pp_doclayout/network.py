@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from oar_builder.blueprint import Blueprint
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.blueprint import Blueprint
+from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import LayerNorm
-from oar_builder.tensor import Tensor
-from oar_builder.tower import Normalize
+from oar_builder.nn.tower import Normalize
 from oar_runtime.documents.layout import LABELS
 
 from .backbone import Backbone

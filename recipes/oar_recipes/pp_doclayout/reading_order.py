@@ -6,9 +6,9 @@ Its rows are a start token, those boxes, an end token, and padding up to a fixed
 import numpy as np
 
 from oar_builder.checkpoint import Checkpoint
+from oar_builder.graph.tensor import Tensor, concat
+from oar_builder.graph.weight import Weight
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.tensor import Tensor, concat
-from oar_builder.weight import Weight
 from oar_runtime.config import Config
 from oar_runtime.documents.layout import LABELS
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from oar_builder import qwen3_5
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.model import Limits, VisionLanguageModel
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks import qwen3_5
 
 
 def load_ovis(checkpoint: Checkpoint) -> VisionLanguageModel:

@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.boxes import from_thousandths
 from oar_runtime.documents.element_reader import ElementReader
-from oar_runtime.documents.labels import kind_of, region_task
-from oar_runtime.documents.markdown import read_markdown
-from oar_runtime.documents.otsl import OTSL_TOKEN, parse_otsl
+from oar_runtime.documents.layout.boxes import from_thousandths
+from oar_runtime.documents.layout.labels import kind_of, region_task
+from oar_runtime.documents.markup.markdown import read_markdown
+from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
+from oar_runtime.documents.markup.tables import to_html
 from oar_runtime.documents.page import join_blocks
-from oar_runtime.documents.tables import to_html
 
 LOOP_FROM = 8000  # characters; a shorter answer is trusted
 LONGEST_UNIT = 200
-LEAST_COPIES, LEAST_RUN = 5, 100
+MIN_COPIES, MIN_RUN = 5, 100
 
 _IMAGE_TAG = re.compile(r'<img src="images/bbox_([0-9]{1,4}(?:_[0-9]{1,4}){3})\.jpg" ?/?>')
 
@@ -33,7 +33,7 @@ class TrimmingReader(ElementReader):
             start = len(text) - unit
             while start and text[start - 1] == text[start - 1 + unit]:
                 start -= 1
-            if (run := len(text) - start) >= max(LEAST_COPIES * unit, LEAST_RUN):
+            if (run := len(text) - start) >= max(MIN_COPIES * unit, MIN_RUN):
                 return text[: start + unit + run % unit]
         return text
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..qwen3_vl import Qwen35Processor
+from ..common.qwen3_vl import Qwen35Processor
 from .pages import OvisReader, TrimmingReader, XiaomiReader
 
 OVIS_AREAS = (448**2, 2880**2)  # the model card's, in place of the checkpoint's

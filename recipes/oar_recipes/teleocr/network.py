@@ -1,9 +1,9 @@
 """TeleOCR: Qwen2.5-VL's tower on a Qwen3 decoder, although its config names Qwen2.5-VL for both."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.model import Limits, VisionLanguageModel
-from oar_builder.qwen2_5_vl import WindowedTower
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks.qwen2_5_vl import WindowedTower
 from oar_runtime.errors import InputError
 
 

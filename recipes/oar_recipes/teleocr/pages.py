@@ -3,7 +3,7 @@
 import re
 
 from oar_runtime.documents import Block, Crop, ModelLayout, blocks
-from oar_runtime.documents.otsl import OTSL_TOKEN
+from oar_runtime.documents.markup.otsl import OTSL_TOKEN
 
 from ..mineru import regions
 from .layout import black_out, read

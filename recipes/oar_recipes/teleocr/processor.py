@@ -7,10 +7,10 @@ from typing import Any
 
 from PIL import Image
 
+from oar_recipes.common.windows import pack_windows, window_side
 from oar_runtime.config import Config
 from oar_runtime.documents import Listing
 from oar_runtime.processor import Picture, Processor
-from oar_runtime.windows import pack_windows, window_side
 
 from ..mineru.two_step import TwoStepProcessor
 from . import layout, pages

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
-from oar_builder.model import Limits, VisionLanguageModel
-from oar_builder.qwen3_vl import Qwen3VlTower
+from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.programs.model import Limits, VisionLanguageModel
+from oar_recipes.common.networks.qwen3_vl import Qwen3VlTower
 
 LIMITS = Limits(18432, 9216)  # A4 at 300 dpi, the system message, and the maker's 8,192 new tokens
 

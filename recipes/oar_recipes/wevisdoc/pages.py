@@ -4,7 +4,7 @@ import re
 
 from oar_runtime.documents.element_reader import ElementReader
 
-from ..qwen3_vl import SPECIAL_TOKEN
+from ..common.qwen3_vl import SPECIAL_TOKEN
 
 # A formula stops at the next opening mark, which keeps the work linear. Escapes go in pairs, as in `\\[2pt]`.
 _DISPLAY = r"(?:[^\\]|\\[^\[\]])++"

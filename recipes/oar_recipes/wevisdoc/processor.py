@@ -6,7 +6,7 @@ from typing import Any
 
 from oar_runtime.config import Config
 
-from ..qwen3_vl import Qwen3VlProcessor
+from ..common.qwen3_vl import Qwen3VlProcessor
 from .pages import READER
 
 SYSTEM = (

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from ..artifact import Artifact
-from ..program import LaunchKernel, RunEngine
+from ..artifact.program import LaunchKernel, RunEngine
 
 _GROWTH = {"bf16": 2, "fp16": 2, "int8": 4, "fp8": 4}  # the cpu device holds these as float32
 

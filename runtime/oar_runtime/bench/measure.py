@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from .. import scoring
 from ..devices.cuda.driver import Gpu, find_card
 from ..engine import Engine
 from ..result import Result
-from . import hardware
+from . import hardware, scoring
 from .floor import StepBytes
 from .report import Report, Run, Together
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ..documents.escaping import printable
+from ..documents.markup.escaping import printable
 from .report import Report, Run, Together
 
 

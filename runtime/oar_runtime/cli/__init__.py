@@ -1,0 +1,1 @@
+"""The `oar-run` command and its subcommands."""

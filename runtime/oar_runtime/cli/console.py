@@ -6,8 +6,8 @@ from typing import Any
 import click
 from rich.console import Console
 
-from ..building import BuildFailedError
-from ..documents.escaping import printable
+from ..artifact.building import BuildFailedError
+from ..documents.markup.escaping import printable
 from ..errors import OarError
 
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)

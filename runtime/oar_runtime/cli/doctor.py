@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from ..diagnosis import Finding, diagnose
-from ..documents.escaping import printable
 from ..documents.files import utf8
+from ..documents.markup.escaping import printable
+from .diagnosis import Finding, diagnose
 
 
 def _device(context: click.Context, parameter: click.Parameter, name: str) -> str:

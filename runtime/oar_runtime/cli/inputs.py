@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from oar_runtime.documents import InputOptions
-from oar_runtime.documents.ranges import parse_ranges
+from oar_runtime.documents.inputs.ranges import parse_ranges
 from oar_runtime.errors import InputError
 
-from ..decoding.hint import MAX_HINT
+from ..decoding.speculation.hint import MAX_HINT
 from ..documents import SourcePage
 
 

@@ -14,8 +14,8 @@ import click
 from ..config import read_text
 from ..decoding.request import Request
 from ..documents import InputOptions, SourcePage, read_inputs
-from ..documents.escaping import printable
 from ..documents.files import to_json, utf8
+from ..documents.markup.escaping import printable
 from ..engine import Engine
 from ..errors import InputError, OarError
 from ..result import Result

@@ -11,14 +11,14 @@ from pathlib import Path
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from oar_runtime import cluster
-from oar_runtime.building import built
+from oar_runtime.artifact.building import built
 from oar_runtime.cli.console import say, stderr
 from oar_runtime.cli.inputs import input_options
 from oar_runtime.cli.shared import Setup, engine_options
+from oar_runtime.corpus import cluster
+from oar_runtime.corpus.job import Job, Outcome
 from oar_runtime.documents import InputOptions, Page
 from oar_runtime.documents.files import to_json, utf8
-from oar_runtime.documents.job import Job, Outcome
 from oar_runtime.documents.layout import LABELS
 from oar_runtime.errors import InputError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..building import built
+from ..artifact.building import built
 from ..devices.base import KERNEL_CHOICES
 from ..engine import Engine
 from ..options import SPECULATION, Options

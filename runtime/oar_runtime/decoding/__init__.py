@@ -1,0 +1,1 @@
+"""The decode loop: continuous batching, the KV cache pool and speculative decoding."""

@@ -6,13 +6,13 @@ import numpy as np
 
 from oar_plugins.diffusion import Unmask
 
+from ..artifact.program import LaunchKernel
 from ..devices.base import Device
 from ..errors import InputError
 from ..options import DIFFUSION_OPTIONS, MASKING_OPTIONS, Options
-from ..program import LaunchKernel
-from .job import Job
 from .lane import Lane
-from .pacer import Pacer
+from .sequence import Job
+from .speculation.controller import Pacer
 
 # A pass queued after the stop still reads every weight, and a crop may need only a few in all.
 PASSES_AHEAD = 2

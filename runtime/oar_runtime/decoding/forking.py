@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..result import FinishReason
-from .job import Job, Round
+from .sequence import Job, Round
 
 _ENDINGS: dict[FinishReason | None, str] = {
     "length": "reached the token limit",

@@ -6,10 +6,10 @@ import numpy as np
 
 from oar_plugins.state import RECENT, STATE, Status, record, word_of, words
 
+from ..artifact.program import LaunchKernel
 from ..devices.base import Device
 from ..errors import DeviceError, InputError
 from ..processor import Prompt
-from ..program import LaunchKernel
 
 
 class Lane:

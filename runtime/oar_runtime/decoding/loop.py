@@ -5,11 +5,11 @@ The device accepts, rolls back and stops by itself, so the host queues as far ah
 
 from collections.abc import Mapping, Sequence
 
-from .drafter import Drafter
 from .lane import Lane, program_rows
-from .pacer import Pacer
+from .speculation.controller import Pacer
+from .speculation.drafter import Drafter
 
-MOST_ROWS_A_ROUND = 80  # of cache: four queued verifications of 16 rows, and a draft block beyond them
+MAX_ROWS_A_ROUND = 80  # of cache: four queued verifications of 16 rows, and a draft block beyond them
 
 
 def round_alone(lane: Lane, drafters: Sequence[Drafter], pacer: Pacer) -> None:

@@ -6,10 +6,10 @@ from ..devices.base import Device
 from ..errors import InputError
 from ..options import Options
 from ..processor import Processor, Prompt
-from .draft_models import DFlashDrafter, HeadDrafter, ModelDrafter, MtpDrafter
-from .drafter import Drafter
 from .lane import Lane, target_programs
-from .lookup import HintDrafter, RepeatDrafter
+from .speculation.draft_models import DFlashDrafter, HeadDrafter, ModelDrafter, MtpDrafter
+from .speculation.drafter import Drafter
+from .speculation.lookup import HintDrafter, RepeatDrafter
 
 
 @dataclass(frozen=True)

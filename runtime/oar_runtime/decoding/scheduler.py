@@ -13,11 +13,11 @@ from oar_plugins.state import STATE, Status, words
 from ..devices.base import Device
 from ..errors import OarError
 from ..result import Result
-from .job import Job, Round
-from .lookup import HintDrafter
-from .loop import MOST_ROWS_A_ROUND, queue_shared
-from .pacer import Pacer
-from .pool import Pool
+from .kv_pool import Pool
+from .loop import MAX_ROWS_A_ROUND, queue_shared
+from .sequence import Job, Round
+from .speculation.controller import Pacer
+from .speculation.lookup import HintDrafter
 
 
 class Scheduler:
@@ -127,7 +127,7 @@ class Scheduler:
 
     def _make_room(self, job: Job) -> None:
         """For a round. A borrower in the way moves, since it has only its own few tokens to cache again."""
-        wanted = min(job.limit, len(job.lane.tokens) + MOST_ROWS_A_ROUND)
+        wanted = min(job.limit, len(job.lane.tokens) + MAX_ROWS_A_ROUND)
         while job in self._active and self._pool.span(job) < wanted:
             neighbour = self._pool.after(job)
             if neighbour and neighbour.lane.state["shared"] and not job.lane.state["shared"]:

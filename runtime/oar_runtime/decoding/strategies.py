@@ -4,7 +4,7 @@ from ..devices.base import Device
 from ..processor import Processor
 from .diffusion import DiffusionJob
 from .forking import ForkingJob
-from .job import Job
+from .sequence import Job
 
 
 def job_type(device: Device, processor: Processor) -> type[Job]:

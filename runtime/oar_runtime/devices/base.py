@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..artifact import Artifact
-from ..program import POOLS, STATES, Spec
+from ..artifact.program import POOLS, STATES, Spec
 
 KERNEL_CHOICES = ("auto", "fused", "tensorrt")
 MOST_LANES = 16

@@ -1,12 +1,12 @@
 """Documents in, Markdown and JSON out. The model is reached only through a callable."""
 
-from oar_runtime.documents.crops import Crop
+from oar_runtime.documents.inputs.sources import InputOptions, SourcePage, read_inputs
 from oar_runtime.documents.layout import Detector, Listing, ModelLayout, Region
+from oar_runtime.documents.layout.crops import Crop
 from oar_runtime.documents.overlay import draw_overlay
 from oar_runtime.documents.page import Block, Page
 from oar_runtime.documents.pipeline import Request, parse_document
 from oar_runtime.documents.reader import PageReader
-from oar_runtime.documents.sources import InputOptions, SourcePage, read_inputs
 
 __all__ = [
     "Block",

@@ -2,10 +2,10 @@
 
 import re
 
-from oar_runtime.documents import tables
-from oar_runtime.documents.escaping import escape_paragraph, escape_text, printable, sanitize_latex
-from oar_runtime.documents.languages import fence_language
 from oar_runtime.documents.layout import Box
+from oar_runtime.documents.markup import tables
+from oar_runtime.documents.markup.escaping import escape_paragraph, escape_text, printable, sanitize_latex
+from oar_runtime.documents.markup.languages import fence_language
 from oar_runtime.documents.page import WHOLE, Block, BlockType
 
 _DELIMITERS = (("$$", "$$"), ("\\[", "\\]"), ("\\(", "\\)"), ("$", "$"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from oar_runtime.documents.boxes import iou
+from oar_runtime.documents.layout.boxes import iou
 from oar_runtime.documents.page import Block, Diagnostic
 from oar_runtime.result import FinishReason
 

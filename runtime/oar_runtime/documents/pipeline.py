@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from oar_runtime.documents.boxes import to_pixels
-from oar_runtime.documents.crops import Crop, remainder, restore_pictures
 from oar_runtime.documents.diagnostics import diagnose, layout_fault
+from oar_runtime.documents.inputs.ranges import Pages
+from oar_runtime.documents.inputs.sources import InputOptions, SourcePage, read_pages
 from oar_runtime.documents.layout import Detector, ModelLayout, Region
+from oar_runtime.documents.layout.boxes import to_pixels
+from oar_runtime.documents.layout.crops import Crop, remainder, restore_pictures
 from oar_runtime.documents.page import WHOLE, Answer, Block, Diagnostic, Page, PixelBox
 from oar_runtime.documents.prefetch import prefetch, side_by_side
-from oar_runtime.documents.ranges import Pages
 from oar_runtime.documents.reader import PageReader
-from oar_runtime.documents.sources import InputOptions, SourcePage, read_pages
 from oar_runtime.errors import OarError
 from oar_runtime.images import ImageSource
 from oar_runtime.result import Result

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from oar_runtime.documents import blocks
-from oar_runtime.documents.boxes import clean_regions
-from oar_runtime.documents.crops import Crop
+from oar_runtime.documents.inputs.sources import DEFAULT_DPI
 from oar_runtime.documents.layout import ModelLayout, Region
+from oar_runtime.documents.layout.boxes import clean_regions
+from oar_runtime.documents.layout.crops import Crop
 from oar_runtime.documents.page import Block
-from oar_runtime.documents.sources import DEFAULT_DPI
 
 
 class PageReader(ABC):

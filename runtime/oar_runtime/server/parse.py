@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.datastructures import UploadFile
 
-from ..documents.sources import InputOptions, read_pages
+from ..documents.inputs.sources import InputOptions, read_pages
 from ..errors import InputError
 from .replies import HttpError, json_response, to_json, validated
 from .service import Emit, Service, require_present

@@ -1,7 +1,6 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,8 @@ from oar_recipes.glm_ocr.pages import READER as GLM
 from oar_recipes.granite_docling.pages import READER as GRANITE
 from oar_runtime.documents import Page, Region, draw_overlay, parse_document
 from oar_runtime.errors import DeviceError, InputError
-from tests.runtime.documents.helpers import CASES, Boxes, Script, answer, make_pdf, recorded
+from tests.support.commands import ROOT
+from tests.support.documents import CASES, Boxes, Script, answer, make_pdf, recorded
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 100, 3), np.uint8))
 LAYOUT = Boxes(("text", (0, 0, 100, 40)), ("image", (10, 50, 60, 90)), ("table", (0, 100.2, 130, 149.8)))
@@ -106,7 +106,7 @@ def test_page_json_round_trips_and_is_documented():
     assert Page.from_dict(data | {"added_later": 1}) == page
     with pytest.raises(InputError, match="version 1"):
         Page.from_dict(data | {"schema_version": 2})
-    manual = (Path(__file__).parents[3] / "docs" / "documents.md").read_text()
+    manual = (ROOT / "docs" / "documents.md").read_text()
     names = [*data, *data["blocks"][0], *data["raw"][0], *data["diagnostics"][0]]
     assert [name for name in names if f"`{name}`" not in manual] == []
 

@@ -5,7 +5,6 @@ from tokenizers import Tokenizer, models
 
 from oar_runtime import Engine
 from oar_runtime.server.transcript import Vocabulary
-from tests.runtime.documents.helpers import make_pdf
 from tests.runtime.server.serving import (
     CHAT,
     IMAGE,
@@ -18,6 +17,7 @@ from tests.runtime.server.serving import (
     image_part,
     serving,
 )
+from tests.support.documents import make_pdf
 from tests.support.oracle import noise_image
 
 JPEG = encoded(IMAGE, "JPEG")

@@ -10,7 +10,6 @@ import pytest
 
 from oar_runtime import Engine
 from oar_runtime.server.running import listen
-from tests.runtime.documents.helpers import make_pdf
 from tests.runtime.server.serving import (
     CHAT,
     ENDLESS,
@@ -27,6 +26,7 @@ from tests.runtime.server.serving import (
     wait_until,
 )
 from tests.support.commands import assert_one_error, oar_run
+from tests.support.documents import make_pdf
 
 
 @contextmanager

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from oar_runtime.documents import parse_document
-from tests.runtime.documents.helpers import Boxes, Script, make_pdf
 from tests.runtime.server.serving import serving
+from tests.support.documents import Boxes, Script, make_pdf
 
 MARKUP = '<img src=x onerror="document.title=1"> <script>document.title=2</script> <b>bold</b>'
 TABLE = "<table><tr><td colspan=2>&lt;i&gt;wide</td></tr><tr><td>a</td><td>b</td></tr></table>"

@@ -5,8 +5,8 @@ import json
 import pytest
 from PIL import Image
 
-from tests.runtime.documents.helpers import make_pdf
 from tests.runtime.server.serving import assert_refused, encoded
+from tests.support.documents import make_pdf
 
 PDF = make_pdf(["one", "two", "three"])
 

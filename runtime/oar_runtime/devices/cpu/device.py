@@ -8,8 +8,8 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact
+from ...artifact.program import POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
-from ...program import POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ..base import MOST_LANES, Device
 from .interpreter import Interpreter, widen, working_type
 from .quantized import with_float_weights

@@ -8,7 +8,7 @@ import numpy as np
 
 from oar_plugins.dtypes import DTYPES, FLOATS
 
-from ...network import Network, Node
+from ...artifact.network import Network, Node
 from .operations import ACTIVATIONS, OPERATIONS, UFUNCS, VIEWS
 from .threads import by_rows
 

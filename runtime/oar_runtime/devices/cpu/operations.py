@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...network import Node
-from . import products, spatial
+from ...artifact.network import Node
+from . import matmul as products
+from . import spatial
 from .quantized import dequantize
 from .threads import by_rows
 

@@ -7,8 +7,8 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact
-from ...network import Network, Node
-from ...program import RunEngine
+from ...artifact.network import Network, Node
+from ...artifact.program import RunEngine
 
 
 def dequantize(node: Node, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...network import Node
+from ...artifact.network import Node
 
 PATCH_VALUES = 2**21  # a convolution unfolds this many values at a time, however large the map
 

@@ -1,0 +1,1 @@
+"""The `cuda` device, which runs TensorRT engines and our kernels in CUDA graphs."""

@@ -5,9 +5,9 @@ are compiled at load, so no request waits for the compiler, and a given size alw
 """
 
 from ...artifact import Artifact
-from ...program import Dims, Program, RunEngine, views
+from ...artifact.program import Dims, Program, RunEngine, views
 
-MOST_ITEMS = 8  # a tower that takes no more tiles in a run has a bucket for each count
+MAX_ITEMS = 8  # a tower that takes no more tiles in a run has a bucket for each count
 FIRST_CHUNK_EIGHTHS = (1, 2, 4, 6, 8)  # a prompt's first chunk is padded to one of these
 LATER_CHUNKS = 4  # whole chunks after the first; a page's image rows fill about that many
 
@@ -27,7 +27,7 @@ def smallest(program: Program, profile: dict[str, list[int]]) -> dict[str, int]:
 
 def buckets(program: Program, profile: dict[str, list[int]]) -> list[Dims]:
     """Each bucket's sizes. A tower that attends over a whole image has none, since padding would change it."""
-    if profile.keys() == {"items"} and profile["items"][2] <= MOST_ITEMS:
+    if profile.keys() == {"items"} and profile["items"][2] <= MAX_ITEMS:
         return [{"items": count} for count in range(1, profile["items"][2] + 1)]
     # A kernel between engines leaves the rows of padding unwritten, so such a prefill is never padded.
     if profile.keys() == {"rows", "past"} and all(isinstance(step, RunEngine) for step in program.steps):

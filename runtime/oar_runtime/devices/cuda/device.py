@@ -10,8 +10,8 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact, aligned
+from ...artifact.program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View, views
 from ...errors import DeviceError
-from ...program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View, views
 from ..base import MOST_LANES, Device
 from . import buckets, suitability
 from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_card
@@ -22,7 +22,7 @@ from .tensorrt import Context, Plans
 
 log = logging.getLogger("oar")
 
-LEAST_OVERLAP = 90  # the first architecture with programmatic dependent launch
+MIN_OVERLAP = 90  # the first architecture with programmatic dependent launch
 
 
 class CudaDevice(Device):
@@ -227,7 +227,7 @@ class CudaDevice(Device):
 
     def _enqueue(self, program: str, dims: Dims) -> None:
         in_bucket = any(bucket.items() <= dims.items() for bucket in self._buckets.get(program, ()))
-        can_overlap, previous_overlaps = (self._architecture or 0) >= LEAST_OVERLAP, False
+        can_overlap, previous_overlaps = (self._architecture or 0) >= MIN_OVERLAP, False
         for index, step in enumerate(self._steps[program]):
             overlaps = can_overlap and isinstance(step, LaunchKernel) and step.overlaps
             self._enqueue_step(step, dims, (program, index, in_bucket), overlaps and previous_overlaps)

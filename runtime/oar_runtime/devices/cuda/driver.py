@@ -13,7 +13,7 @@ from oar_plugins.launch import Shape, allow_shared_bytes, launch
 
 from ...errors import DeviceError
 
-LEAST_DRIVER = 13000
+MIN_DRIVER = 13000
 LESS_MEMORY = "Free GPU memory, lower --lanes, or build with a smaller --max-context or --max-image-tokens."
 LESS_FOR_DETECTOR = (
     "A layout detector has no size to lower. Free GPU memory, leave it room by lowering the model's --lanes "

@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
+from ...artifact.program import SELF_TEST, RunEngine
 from ...errors import DeviceError
-from ...program import SELF_TEST, RunEngine
 from ..base import Device
 from ..cpu.interpreter import Interpreter
 

@@ -9,7 +9,7 @@ from oar_plugins.dtypes import DTYPES, FLOATS
 from oar_plugins.plugin import OverLanes
 from oar_plugins.state import OPTIONS, STATE, Status
 
-from ...program import POOLS, STATES, TEMPORARY, LaunchKernel, RunEngine, Step, View, views
+from ...artifact.program import POOLS, STATES, TEMPORARY, LaunchKernel, RunEngine, Step, View, views
 
 if TYPE_CHECKING:
     from .device import CudaDevice

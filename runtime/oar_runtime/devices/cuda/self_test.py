@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from oar_plugins import Argmax, Attention, Mask, Param, Plugin, Sample, Verify, nvrtc
-from oar_plugins.attention import MmaAttention
 from oar_plugins.delta_net import DeltaNet, DeltaNetPrepare, DeltaNetScan
 from oar_plugins.diffusion import StageDenoise, Unmask
 from oar_plugins.draft_head import ProposeHead, StageHead
 from oar_plugins.dtypes import DTYPES
 from oar_plugins.experts import ExpertsDown, ExpertsUp
-from oar_plugins.matmul import Matmul, NormRows
+from oar_plugins.fused import Matmul, MmaAttention, NormRows
 from oar_plugins.plugin import ANY
 from oar_plugins.state import OPTIONS, STATE, Status
 from oar_plugins.stepping import KeepRows, Propose, Stage, StageBlock, StageDraft

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ...artifact import Artifact
 from ...errors import ArtifactError, DeviceError
-from .driver import LEAST_DRIVER, Card, OutOfMemoryError, cuda_version
+from .driver import MIN_DRIVER, Card, OutOfMemoryError, cuda_version
 
 RTX_TARGETS = (80, 86, 89, 120, 121)
-LEAST_ARCHITECTURE = 80
-LEAST_FP8 = 89
+MIN_ARCHITECTURE = 80
+MIN_FP8 = 89
 
 
 def runs_on(built_for: int, card: int) -> bool:
@@ -30,20 +30,20 @@ def command_for(artifact: Artifact, card: Card) -> str:
 
 def check_card(artifact: Artifact, card: Card) -> None:
     manifest = artifact.manifest
-    if card.architecture < LEAST_ARCHITECTURE:
+    if card.architecture < MIN_ARCHITECTURE:
         raise DeviceError(
-            f"{card} is too old: oar-trt needs sm{LEAST_ARCHITECTURE} (Ampere) or later. "
+            f"{card} is too old: oar-trt needs sm{MIN_ARCHITECTURE} (Ampere) or later. "
             "Use another card, or --device cpu."
         )
-    if card.driver < LEAST_DRIVER:
+    if card.driver < MIN_DRIVER:
         raise DeviceError(
             f"The driver supports CUDA {cuda_version(card.driver)}, and this artifact needs "
-            f"{cuda_version(LEAST_DRIVER)}. Install NVIDIA driver 580 or later, or use --device cpu."
+            f"{cuda_version(MIN_DRIVER)}. Install NVIDIA driver 580 or later, or use --device cpu."
         )
-    if manifest.quantize == "fp8" and card.architecture < LEAST_FP8:
+    if manifest.quantize == "fp8" and card.architecture < MIN_FP8:
         command = artifact.build_command(quantize="int8", target=f"sm{card.architecture}")
         raise ArtifactError(
-            f"{artifact.title} has fp8 weights, which need sm{LEAST_FP8} (Ada) or later, "
+            f"{artifact.title} has fp8 weights, which need sm{MIN_FP8} (Ada) or later, "
             f"and this card is {card}. Run `{command}`."
         )
     if manifest.targets and card.architecture not in manifest.targets:

@@ -1,0 +1,1 @@
+"""Writing artifacts: compiling, publishing, packing, rebuilding and the engine cache."""

@@ -1,0 +1,124 @@
+"""A checkpoint folder: its config, and its tensors mapped on demand."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from oar_plugins.dtypes import FLOATS
+from oar_runtime.artifact import file_digest
+from oar_runtime.artifact.tensor_file import StoredTensor, read_tensors
+from oar_runtime.config import Config, read_preprocessor
+from oar_runtime.errors import InputError
+
+from ..graph.weight import Weight
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+Model = TypeVar("Model")
+
+
+class Checkpoint:
+    """Remembers which tensors a recipe has taken, so that one it does not know fails the build."""
+
+    def __init__(self, folder: Path, files: Sequence[str], optional_files: Sequence[str] = ()) -> None:
+        self.folder = folder
+        self.draft: Checkpoint | None = None  # a draft model that is stored apart
+        self.files = [*files, *(name for name in optional_files if (folder / name).is_file())]
+        self._shards = weight_files(folder)
+        if missing := [name for name in (*self.files, *self._shards) if not (folder / name).is_file()]:
+            raise InputError(
+                f"{folder} has no {_some(missing)}. Download the whole checkpoint, with safetensors weights."
+            )
+        self.config = Config.read(folder / "config.json")
+        self.preprocessor = read_preprocessor(folder)
+        self._tensors: dict[str, StoredTensor] = {}
+        for shard in self._shards:
+            self._tensors |= _read_shard(folder / shard)
+        self._unused = set(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def take(self, name: str, *shape: int) -> Weight:
+        if (tensor := self._tensors.get(name)) is None:
+            raise InputError(
+                f"{self.folder} has no tensor {name}. Check that the weights are whole and belong to config.json."
+            )
+        if tensor.spec.shape != shape:
+            raise InputError(
+                f"Tensor {name} has the shape {list(tensor.spec.shape)}, but config.json implies {list(shape)}. "
+                "Use the config that was published with these weights."
+            )
+        if tensor.spec.dtype not in FLOATS:
+            raise InputError(
+                f"Tensor {name} is stored as {tensor.spec.dtype}. Use a bf16, fp16 or fp32 checkpoint."
+            )
+        self._unused.discard(name)
+        return Weight(name, shape, tensor.map)
+
+    def ignore(self, pattern: str) -> None:
+        """For tensors that are known to be unused, whether or not they are there."""
+        self._unused = {name for name in self._unused if not re.fullmatch(pattern, name)}
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise InputError(
+                f"{self.folder} has tensors that the recipe does not know: {_some(sorted(self._unused))}. "
+                "Check that config.json and --recipe belong to these weights."
+            )
+
+    def load_draft(self, load: Callable[["Checkpoint"], Model]) -> Model | None:
+        if self.draft is None:
+            return None
+        with draft_errors():
+            model = load(self.draft)
+            self.draft.check_all_used()
+        return model
+
+    def digest(self) -> str:
+        digests = [(name, file_digest(self.folder / name)) for name in (*self.files, *self._shards)]
+        digests += [("draft", self.draft.digest())] if self.draft else []
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+
+@contextmanager
+def draft_errors() -> Iterator[None]:
+    """A draft only adds speed, so a fault in one always has a second remedy."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error} To build without the draft model, pass --draft none.") from error
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
+        return [SINGLE_FILE]
+    shards = sorted(set(map(str, Config.read(folder / INDEX).section("weight_map").values.values())))
+    for shard in shards:
+        if Path(shard).name != shard:
+            raise InputError(
+                f"{folder / INDEX} names {shard}, outside its folder. Restore the published file."
+            )
+    return shards
+
+
+def _read_shard(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+        return read_tensors(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check its permissions.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({error}). Delete it and download it again."
+        ) from error
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

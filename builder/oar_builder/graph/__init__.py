@@ -1,0 +1,1 @@
+"""The tensor API that recipes are written in, and its translation into programs."""

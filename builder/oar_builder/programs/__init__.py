@@ -1,0 +1,1 @@
+"""The programs that a model compiles to: prefill, decode, verify, the draft models and diffusion."""

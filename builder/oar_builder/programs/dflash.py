@@ -1,0 +1,110 @@
+"""A DFlash draft model, which proposes a whole block of tokens in one pass, and its programs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from oar_plugins import Argmax
+from oar_plugins.stepping import Propose, StageBlock
+from oar_runtime.config import Config
+
+from ..checkpoint import Checkpoint
+from ..graph.blueprint import Blueprint
+from ..graph.program import ProgramBuilder
+from ..graph.tensor import Tensor, concat
+from ..nn import Linear, RmsNorm
+from ..nn.decoder import Decoder, Qwen3Layer, TextConfig
+from ..nn.kv_cache import Cache
+
+LARGEST_BLOCK = 16  # the rows of the `verify` program
+
+
+@dataclass(frozen=True)
+class DFlash:
+    """Each layer attends to the block, and to one vector for each committed row, made from target features.
+
+    It borrows the target's embedding and head.
+    """
+
+    target: Decoder
+    config: TextConfig
+    taps: Sequence[int]  # the target layers whose outputs are the features
+    block_size: int
+    mask_token: int
+    fc: Linear
+    hidden_norm: RmsNorm
+    layers: Sequence[Qwen3Layer]
+    norm: RmsNorm
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, target: Decoder) -> "DFlash":
+        theirs = target.config
+        values = {"max_position_embeddings": theirs.max_position_embeddings, **checkpoint.config.values}
+        given = Config(values, "The draft's config.json")
+        given.expect("hidden_size", theirs.hidden_size)
+        given.expect("vocab_size", theirs.vocab_size)
+        own, block_size = given.section("dflash_config"), given.size("block_size")
+        taps, mask_token = own.integers("target_layer_ids"), own.size("mask_token_id")
+        if not taps or max(taps) >= len(target.layers):
+            raise own.wrong("target_layer_ids", f"layers below {len(target.layers)}")
+        if mask_token >= theirs.vocab_size:
+            raise own.wrong("mask_token_id", f"an id below {theirs.vocab_size}")
+        if not 2 <= block_size <= LARGEST_BLOCK:
+            raise given.wrong("block_size", f"2 to {LARGEST_BLOCK}")
+
+        config, width = TextConfig.read(given), theirs.hidden_size
+        checkpoint.ignore(r"(embed_tokens|lm_head)\.weight")
+        return cls(
+            target,
+            config,
+            taps,
+            block_size,
+            mask_token,
+            fc=Linear.load(checkpoint, "fc", len(taps) * width, width),
+            hidden_norm=config.norm(checkpoint, "hidden_norm"),
+            layers=[Qwen3Layer(checkpoint, f"layers.{i}", config) for i in range(config.num_hidden_layers)],
+            norm=config.norm(checkpoint, "norm"),
+        )
+
+    def context(self, sources: Tensor) -> Tensor:
+        """What every layer makes keys and values of, in place of its own normed input."""
+        return self.hidden_norm(self.fc(sources.program.read("features").take(sources)))
+
+    def define(self, blueprint: Blueprint, capacity: int) -> None:
+        storage, config = blueprint.storage, self.config
+        chunk = storage.buffers["prefill.tokens"].shape[0]
+        storage.declare("draft.slots", "int32", chunk)
+        storage.declare("draft.sources", "int32", chunk)
+        storage.declare("draft.logits", "fp32", self.block_size - 1, config.vocab_size)
+        slots = replace(config, mrope_section=[config.rotary_dim // 2])
+        cache = Cache(storage, config, slots.rotary("draft.rotary", capacity), capacity)
+
+        with blueprint.program("draft_fill", rows=(1, chunk, chunk)) as program:
+            self._fill(program, cache)
+        with blueprint.program("draft") as program:
+            self._draft(program, cache)
+
+    def _draft(self, program: ProgramBuilder, cache: Cache) -> None:
+        """The rows that the last pass committed ride along below the block, so caching them costs no launch."""
+        state, history, size = program.read("state"), program.read("history"), self.block_size
+        stage = StageBlock(size, program.spec("features").shape[0], self.mask_token)
+        tokens, rows, sources = program.call(stage, history, state)
+        x, context, attend = self.target.embed(tokens), self.context(sources), cache.step(rows)
+        for layer in self.layers:
+            qkv = layer.qkv_proj(concat([layer.input_layernorm(x), context], 0))
+            x = layer.after_attention(x, attend(layer.name, qkv, layer.head_norms).narrow(0, 0, size))
+        logits = self.target.logits(self.norm(x.narrow(0, 1, size - 1)))  # each mask stands for its own token
+        program.write(logits, "draft.logits")
+        choices, _ = program.call(Argmax(*logits.shape), logits)
+        program.call(Propose(size - 1), choices, state, history)
+
+    def _fill(self, program: ProgramBuilder, cache: Cache) -> None:
+        """For the prompt, and for gaps longer than a block. A row's keys depend on no other row."""
+        context = self.context(program.read("draft.sources", "rows"))
+        rotate = cache.rotation(program.read("draft.slots", "rows").reshape(-1, 1))
+        made: list[tuple[str, Tensor]] = []
+        for layer in self.layers:
+            _, keys, values = cache.split(layer.qkv_proj(context))
+            keys = layer.head_norms.around(rotate, keys, layer.head_norms.keys)
+            made += zip(cache.pools(layer.name), (keys, values), strict=True)
+        for pool, new in made:  # last, because a copy ends the network
+            program.write_unaligned(new, pool, "rows", start="end")

@@ -1,0 +1,1 @@
+"""The TensorRT builder API: defining, compiling, reading back and replaying networks."""

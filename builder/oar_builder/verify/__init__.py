@@ -1,0 +1,1 @@
+"""The comparison of an artifact with a reference implementation."""

@@ -1,0 +1,1 @@
+"""Processors, prompts and page rules that several model families share."""

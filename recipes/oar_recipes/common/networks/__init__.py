@@ -1,0 +1,1 @@
+"""Vision towers and decoders that several model families share."""

@@ -1,0 +1,45 @@
+"""The processors for the families with Qwen3-VL's image tower."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+
+from PIL import Image
+
+from oar_runtime.processor import Picture
+from oar_runtime.processor.patches import table_corners
+
+from .chatml import ChatMlProcessor
+
+# The tokens that Qwen's tokenizers mark as special, which the makers leave out of an answer.
+SPECIAL_TOKEN = re.compile(
+    r"<\|(?:endoftext|(?:im|object_ref|box|quad|vision)_(?:start|end)|(?:vision|image|video)_pad)\|>"
+)
+
+
+class Qwen3VlProcessor(ChatMlProcessor):
+    system_message = ""  # these templates add none
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.preprocessor.expect("resample", Image.Resampling.BICUBIC.value)
+        vision = self.config.section("vision_config")
+        self.table_side = math.isqrt(vision.size("num_position_embeddings"))
+
+    def picture(self, image: Image.Image, budget: int) -> Picture:
+        picture = super().picture(image, budget)
+        rows, columns = (side * self.merge for side in picture.grid)
+        blend = table_corners(rows, columns, self.table_side, self.merge, aligned=True)
+        return replace(picture, inputs={**picture.inputs, **blend})
+
+
+class Qwen35Processor(Qwen3VlProcessor):
+    """With thinking off."""
+
+    control_tokens = (*Qwen3VlProcessor.control_tokens, "<think>", "</think>")
+    template_settings = MappingProxyType({"enable_thinking": False})
+
+    def chat(self, images: str, text: str) -> str:
+        return f"{super().chat(images, text)}<think>\n\n</think>\n\n"

@@ -1,0 +1,70 @@
+"""Released import paths and names, kept working after the code has moved."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_aliases: dict[str, str] = {}  # `module` or `module:name`, to where it is now
+
+
+def moved(old_package: str, new_package: str, modules: str) -> dict[str, str]:
+    """The aliases of modules, named in one string, that have moved from one package to another."""
+    return {f"{old_package}.{name}": f"{new_package}.{name}" for name in modules.split()}
+
+
+def keep(aliases: Mapping[str, str]) -> None:
+    """Registers a package's table of aliases."""
+    _aliases.update(aliases)
+
+
+def old_names(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a module that has lost or renamed a released name."""
+
+    def find(name: str) -> Any:
+        if (target := _aliases.get(f"{module}:{name}")) is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(target)
+
+    return find
+
+
+class _Importer:
+    """An import hook that gives the module itself, and no copy, for its old path."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _aliases else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_aliases[module.__name__])
+
+
+sys.meta_path.append(_Importer())
+keep(
+    {
+        **moved("oar_runtime", "oar_runtime.artifact", "program network tensor_file pack locations building"),
+        **moved("oar_runtime", "oar_runtime.processor", "patches chat_template byte_tokens"),
+        "oar_runtime.grid_processor": "oar_runtime.processor.grid",
+        **moved("oar_runtime", "oar_runtime.corpus", "batch cluster"),
+        **moved("oar_runtime.documents", "oar_runtime.corpus", "job store"),
+        **moved("oar_runtime", "oar_runtime.bench", "scoring"),
+        **moved("oar_runtime", "oar_runtime.cli", "diagnosis"),
+        **moved(
+            "oar_runtime.documents", "oar_runtime.documents.inputs", "sources pdf folders ranges text_layer"
+        ),
+        **moved("oar_runtime.documents", "oar_runtime.documents.layout", "boxes crops labels"),
+        **moved(
+            "oar_runtime.documents",
+            "oar_runtime.documents.markup",
+            "escaping markdown html_tables otsl tables languages records",
+        ),
+        **moved("oar_runtime.documents", "oar_recipes.granite_docling", "doctags"),
+        **moved("oar_runtime", "oar_recipes.common", "windows"),
+    }
+)

@@ -1,0 +1,1 @@
+"""Jobs over many documents: resumable output folders, batches for Ray Data, and Ray itself."""

@@ -1,0 +1,88 @@
+"""Documents by the batch, in the shape that Ray Data's `map_batches` takes. Ray itself is not needed."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..detectors import Thresholds
+from ..documents import InputOptions
+from ..documents.files import to_json, utf8
+from ..documents.inputs.ranges import Pages
+from ..engine import Engine
+from ..errors import InputError
+from .job import Job, Outcome
+
+Batch = dict[str, np.ndarray]
+
+
+class BatchParser:
+    """Holds one engine, and turns a batch of paths into a row for each page.
+
+    `engine` is what `Engine.load` takes, or a function that returns an engine. `output` and `overlay` are
+    those of `oar-run parse`, which resumes this class's work and is resumed by it. The rest are
+    those of `Engine.parse`.
+    """
+
+    def __init__(
+        self,
+        engine: str | os.PathLike[str] | Callable[[], Engine],
+        output: str | os.PathLike[str] | None = None,
+        *,
+        column: str = "path",
+        overlay: bool = False,
+        layout: Any = "auto",
+        layout_threshold: Thresholds = None,
+        pages: Pages = None,
+        dpi: float | None = None,
+        password: str | None = None,
+        rotate: int = 0,
+        **options: Any,
+    ) -> None:
+        self._column, self._overlay = column, overlay
+        self._output = None if output is None else Path(output)
+        self._reading = InputOptions(pages, dpi, password, rotate)
+        self._options = {"layout": layout, "layout_threshold": layout_threshold, **options}
+        self._job([])  # checks the arguments before the engine takes its time
+        self._engine = engine() if callable(engine) else Engine.load(engine)
+
+    def __call__(self, batch: Mapping[str, Any]) -> Batch:
+        """A page or file that cannot be read is a row with an `error`. A full disk raises."""
+        if self._column not in batch:
+            raise InputError(
+                f"The batch has no column {self._column!r}, only {', '.join(map(str, batch))}. "
+                "Name the column of paths with column=."
+            )
+        paths = list(batch[self._column])
+        for path in paths:
+            if not isinstance(path, (str, bytes, os.PathLike)):
+                raise InputError(f"The column {self._column!r} holds {path!r}. Give it the paths of files.")
+        with closing(self._job(map(os.fsdecode, paths)).run(self._engine, **self._options)) as outcomes:
+            return _columns(outcomes)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _job(self, paths: Iterable[str]) -> Job:
+        return Job(paths, self._reading, output=self._output, overlay=self._overlay)
+
+
+def _columns(outcomes: Iterable[Outcome]) -> Batch:
+    """Every batch has the same types, so that Arrow can join them: no error is "", and not None."""
+    types = {
+        "path": object,
+        "page": int,
+        "markdown": object,
+        "json": object,
+        "error": object,
+        "resumed": bool,
+    }
+    columns: dict[str, list[Any]] = {name: [] for name in types}
+    for page, resumed in outcomes:
+        row = page.source, page.number, page.markdown, to_json(page.to_dict()), page.error or "", resumed
+        for column, value in zip(columns.values(), row, strict=True):
+            column.append(utf8(value).decode() if isinstance(value, str) else value)
+    return {name: np.array(column, types[name]) for name, column in columns.items()}

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and the controller that turns them off when they do not pay."""

@@ -1,0 +1,43 @@
+"""Decides, from times measured on this device, whether drafting pays."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
+
+ALLOWANCE = 0.02  # of plain decoding's time may be spent on finding out whether drafts pay again
+MAX_CREDIT = 12.0  # so that a good stretch cannot pay for a long bad one
+
+
+class Pacer:
+    """Keeps an account for each drafter, in plain steps saved. A drafter in debt sits out.
+
+    An engine keeps one for its lifetime, so that short requests do not each pay for a first try.
+    """
+
+    def __init__(self, *, enabled: bool = True, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock = clock
+        self._enabled = enabled
+        # A kind of round costs the least that it lately took: other load on the machine only ever adds.
+        self._seconds: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=8))
+        self._credit: dict[str, float] = defaultdict(float)
+
+    def expect_gain(self, drafter: str) -> None:
+        """For a request that gives new grounds for hope, such as a hint."""
+        self._credit[drafter] = max(self._credit[drafter], MAX_CREDIT / 2)
+
+    def allows(self, drafter: str) -> bool:
+        return not self._enabled or (bool(self._seconds[None]) and self._credit[drafter] >= 0)
+
+    def record_plain(self, tokens: int, seconds: float) -> None:
+        self._seconds[None].append(seconds / tokens)
+        for name, credit in self._credit.items():
+            if credit < 0:
+                self._credit[name] += ALLOWANCE * tokens
+
+    def record(self, drafter: str, shape: Hashable, tokens: int, seconds: float) -> None:
+        """Rounds of one `shape` do the same work on the device."""
+        if self._enabled:
+            recent = self._seconds[drafter, shape]
+            recent.append(seconds)
+            saved = tokens - min(recent) / min(self._seconds[None])
+            self._credit[drafter] = min(max(self._credit[drafter] + saved, -MAX_CREDIT), MAX_CREDIT)

@@ -1,0 +1,1 @@
+"""Input files as page images: PDFs, pictures and folders."""

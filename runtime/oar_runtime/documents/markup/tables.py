@@ -1,0 +1,48 @@
+"""Tables: one form in memory, written as HTML or as a Markdown pipe table."""
+
+import html
+from dataclasses import dataclass
+
+from oar_runtime.documents.markup.escaping import escape_text, printable
+
+
+@dataclass
+class Cell:
+    text: str = ""
+    header: bool = False
+    rowspan: int = 1
+    colspan: int = 1
+    markup: str | None = None  # the text as safe HTML, where it has formatting
+
+
+Rows = list[list[Cell]]  # a cell is listed only in the row where it starts
+
+
+def to_html(rows: Rows) -> str:
+    """One line, because a blank line would end an HTML block in Markdown."""
+    return "<table>" + "".join(f"<tr>{''.join(map(_html_cell, row))}</tr>" for row in rows) + "</table>"
+
+
+def to_markdown(rows: Rows) -> str:
+    """A pipe table, whose first row is its header, if that can show the table. Otherwise HTML."""
+    cells = [cell for row in rows for cell in row]
+    if len(rows) < 2 or any(len(row) != len(rows[0]) for row in rows) or any(map(_needs_html, cells)):
+        return to_html(rows)
+    lines = [[escape_text(cell.text).replace("|", "\\|") for cell in row] for row in rows]
+    lines.insert(1, ["---"] * len(rows[0]))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def escape_html(text: str) -> str:
+    return html.escape(printable(text), quote=False).replace("\n", "<br>")
+
+
+def _needs_html(cell: Cell) -> bool:
+    return cell.rowspan > 1 or cell.colspan > 1 or cell.markup is not None or "\n" in cell.text
+
+
+def _html_cell(cell: Cell) -> str:
+    tag = "th" if cell.header else "td"
+    spans = {"rowspan": cell.rowspan, "colspan": cell.colspan}
+    attributes = "".join(f' {name}="{span}"' for name, span in spans.items() if span > 1)
+    return f"<{tag}{attributes}>{cell.markup or escape_html(cell.text)}</{tag}>"

@@ -1,0 +1,44 @@
+"""The processor for towers that take an image at close to its own size, as a grid of patches."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from ..images import pad_to_aspect
+from . import Picture, Processor
+from .patches import MAX_ASPECT, grid_positions, grouped_patches, token_grid, within_budget
+
+
+class GridProcessor(Processor):
+    """A subclass sets these three, and writes the prompt."""
+
+    patch: int  # pixels a side
+    merge: int  # patches a side in one token
+    pixel_limits: tuple[float, float]  # the least and the most area
+
+    @property
+    def cell(self) -> int:
+        return self.patch * self.merge
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """Rows and columns of tokens, by the maker's rule."""
+        return token_grid(width, height, self.cell, *self.pixel_limits)
+
+    def prepared(self, image: Image.Image) -> Image.Image:
+        """The image before it is fitted to its grid."""
+        return pad_to_aspect(image, MAX_ASPECT)
+
+    def image_tokens(self, image: Image.Image) -> int:
+        return math.prod(self.grid(*self.prepared(image).size))
+
+    def picture(self, image: Image.Image, budget: int) -> Picture:
+        image = self.prepared(image)
+        rows, columns = within_budget(self.grid(*image.size), budget)
+        image = image.resize((columns * self.cell, rows * self.cell), Image.Resampling.BICUBIC)
+        inputs = grouped_patches(np.asarray(image), self.patch, self.merge)
+        return Picture(inputs, rows * columns, (rows, columns), image.size)
+
+    def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
+        return grid_positions(is_image, pictures)

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from oar_runtime.cli.parse import parse
+from oar_runtime.cli.shared import Setup
+from tests.support.documents import EchoEngine, make_pdf
+
+
+@pytest.fixture
+def engine(monkeypatch, tmp_path):
+    engine = EchoEngine()
+    monkeypatch.setattr(Setup, "load", lambda self: engine)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.pdf").write_bytes(make_pdf(["one", "two", "three"]))
+    return engine
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(parse, ["--engine", ".", *arguments], catch_exceptions=False)
+
+
+def test_markdown_alone_goes_to_standard_output(engine):
+    engine.before = lambda count: "length" if count == 2 else None
+    done = invoke("a.pdf", "--pages", "1,3")
+    assert done.exit_code == 0
+    assert [part.split()[0] for part in done.stdout.split("\n\n")] == ["one", "<!--", "three", "<!--", ">"]
+    assert "warning: a.pdf, page 3, block 1: the text is cut short" in done.stderr
+    assert "Read 2 pages (" in done.stderr
+
+
+def test_json_lines_report_a_bad_file_and_go_on(engine):
+    done = invoke("[red]:smile:\x1b.pdf", "a.pdf", "--format", "json", "--dpi", "72", "--rotate", "90")
+    pages = [json.loads(line) for line in done.stdout.splitlines()]
+    assert done.exit_code == 1
+    assert [(page["number"], page["width"]) for page in pages] == [(0, 0), (1, 100), (2, 100), (3, 100)]
+    assert "error: [red]:smile:\ufffd.pdf does not exist" in done.stderr
+
+
+def test_an_output_folder_resumes(engine, tmp_path):
+    invoke("a.pdf", "--output", "out", "--pages", "1")
+    done = invoke("a.pdf", "--output", "out", "--overlay")
+    assert (done.exit_code, done.stdout, engine.count) == (0, "", 3)
+    assert "1 already done" in done.stderr
+    assert len(list(tmp_path.glob("out/a.pages/*overlay.png"))) == 3
+
+
+def test_no_engine_is_loaded_when_nothing_can_be_read(engine, monkeypatch):
+    monkeypatch.setattr(Setup, "load", lambda self: pytest.fail("loaded"))
+    done = invoke("a.pdf", "--pages", "9")
+    assert done.exit_code == 1 and "a.pdf ends at page 3" in done.stderr
+
+
+def test_layout_flags_reach_the_engine(engine):
+    def passed(*values):
+        invoke("a.pdf", "--layout", "none", *(f"--layout-threshold={value}" for value in values))
+        assert engine.options["layout"] == "none"
+        return engine.options["layout_threshold"]
+
+    assert (passed(), passed("0.4"), passed("table=0.6")) == (None, 0.4, {"table": 0.6})
+    both = passed("table=0.6", "0.4")
+    assert (both["table"], both["text"], len(both)) == (0.6, 0.4, 25)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--pages=3-1", "not a page range"),
+        ("--layout-threshold=tabel=0.5", "not a class"),
+        ("--layout-threshold=nan", "no score from 0 to 1"),
+        ("--rotate=45", "is not one of"),
+    ],
+)
+def test_bad_flags(engine, flag, message):
+    done = invoke("a.pdf", flag)
+    assert done.exit_code == 2 and message in done.stderr

@@ -1,0 +1,237 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from oar_runtime.corpus.job import Job
+from oar_runtime.documents import InputOptions
+from oar_runtime.errors import DeviceError, InputError, OarError
+from tests.support.commands import ROOT
+from tests.support.documents import EchoEngine, make_pdf, tree
+
+
+def run(inputs, output, engine=None, reading=None, overlay=False, **options):
+    job = Job(inputs, reading or InputOptions(), output=output, overlay=overlay)
+    return list(job.run(engine or EchoEngine(), **options))
+
+
+def resumed(outcomes):
+    return [outcome.resumed for outcome in outcomes]
+
+
+@pytest.fixture
+def report(tmp_path):
+    (tmp_path / "report.pdf").write_bytes(make_pdf(["one", "two", "three"]))
+    return tmp_path / "report.pdf"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_output_files(report, out):
+    outcomes = run([report], out, reading=InputOptions(pages="2-"), overlay=True)
+    names = {name for name in tree(out) if not name.endswith(".lock")}
+    pages = {
+        f"report.pages/page-000{n}{end}"
+        for n in (2, 3)
+        for end in (".json", "-picture-1.png", "-overlay.png")
+    }
+    assert names == {"report.md", "report.json", "report.pages/oar-job.json", *pages}
+    markdown = (out / "report.md").read_text()
+    assert markdown == "\n\n".join(outcome.page.markdown for outcome in outcomes) + "\n"
+    assert markdown.startswith("two ") and "![Picture](report.pages/page-0003-picture-1.png)" in markdown
+    document = json.loads((out / "report.json").read_text())
+    assert document["pages"][1] == json.loads((out / "report.pages/page-0003.json").read_text())
+    assert Image.open(out / "report.pages/page-0002-overlay.png").size == (400, 200)
+
+
+def test_a_rerun_reads_only_what_is_missing(report, out, tmp_path):
+    run([report], out, reading=InputOptions(pages="2-3"))
+    (out / "report.pages/page-0003.json").write_text('{"schema_version": 1, "bl')
+    engine = EchoEngine()
+    assert resumed(run([report], out, engine, overlay=True)) == [False, True, False]
+    assert engine.count == 2
+    run([report], tmp_path / "clean", overlay=True)
+    assert tree(out) == tree(tmp_path / "clean")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"engine": EchoEngine("another")},
+        {"reading": InputOptions(dpi=72)},
+        {"reading": InputOptions(rotate=90)},
+        {"max_new_tokens": 5},
+        {"layout_threshold": {"table": 0.6}},
+    ],
+    ids=["engine", "dpi", "rotate", "tokens", "threshold"],
+)
+def test_other_settings_reuse_nothing(report, out, change):
+    run([report], out)
+    assert resumed(run([report], out, **change)) == [False] * 3
+    assert resumed(run([report], out, **change)) == [True] * 3
+
+
+def test_a_rebuilt_detector_reuses_nothing(report, out, tmp_path):
+    (detector := tmp_path / "detector").mkdir()
+    for manifest in ("first", "the second"):
+        (detector / "manifest.json").write_text(manifest)
+        assert resumed(run([report], out, layout=str(detector))) == [False] * 3
+
+
+def test_a_changed_input_leaves_nothing_stale(report, out, tmp_path):
+    run([report], out, overlay=True)
+    report.write_bytes(make_pdf(["uno"]))
+    run([report], out)
+    run([report], tmp_path / "clean")
+    assert tree(out) == tree(tmp_path / "clean")
+
+
+def test_a_run_that_cannot_start_keeps_the_earlier_results(report, out):
+    run([report], out)
+    before = tree(out)
+
+    def refuse(source, **options):
+        raise InputError("No such detector.")
+
+    engine = EchoEngine()
+    engine.parse = refuse
+    with pytest.raises(InputError, match="No such detector"):  # once, and not for each document
+        run([report], out, engine, layout="typo")
+    assert tree(out) == before
+
+
+def test_failures_and_timeouts_are_tried_again(report, out):
+    def trouble(count):
+        if count == 1:
+            raise DeviceError("Out of memory.")
+        return "timeout" if count == 2 else "length"
+
+    run([report], out, EchoEngine(before=trouble))
+    assert (out / "report.md").read_text().startswith("> **Warning:** page 1 could not be read.\n\ntwo")
+    assert resumed(run([report], out)) == [False, False, True]
+
+
+def test_inputs_with_one_stem_keep_their_own_files_across_runs(report, out, tmp_path):
+    (tmp_path / "b").mkdir()
+    other, picture = tmp_path / "b/report.pdf", tmp_path / "report.png"
+    other.write_bytes(make_pdf(["other"]))
+    Image.new("L", (9, 9)).save(picture)
+    run([report, other, report], out)
+    assert resumed(run([picture, other, report], out)) == [False, True, True, True, True]
+    assert sorted(path.read_text().split()[0] for path in out.glob("*.md")) == ["None", "one", "other"]
+    assert (out / "report.md").read_text().startswith("one")
+
+
+def test_a_moved_input_resumes(report, out, tmp_path):
+    run([report], out)
+    (tmp_path / "b").mkdir()
+    assert resumed(run([report.rename(tmp_path / "b/report.pdf")], out)) == [True] * 3
+
+
+def test_output_beside_the_input_replaces_no_file_of_the_users_and_is_not_read_back(report, tmp_path):
+    (tmp_path / "report.md").write_text("my notes")
+    run([tmp_path], tmp_path, overlay=True)
+    assert resumed(run([tmp_path], tmp_path)) == [True] * 3
+    assert (tmp_path / "report.md").read_text() == "my notes"
+    assert len(list(tmp_path.glob("report-*.md"))) == 1
+
+
+@pytest.mark.parametrize("stem", ["reçu [1] <b>", "é" * 125, os.fsdecode(b"latin-\xe9")], ids=ascii)
+def test_awkward_names(stem, report, out):
+    source = report.rename(report.with_stem(stem))
+    run([source], out)
+    assert resumed(run([source], out)) == [True] * 3
+    (document,) = (json.loads(path.read_bytes()) for path in out.glob("*.json"))
+    assert document["source"] == str(source)
+    assert (out / document["pages"][0]["blocks"][1]["image"]).is_file()
+
+
+def test_a_bad_file_costs_only_itself(report, out, tmp_path):
+    (tmp_path / "empty.png").touch()
+    job = Job([tmp_path / "absent.pdf", tmp_path / "empty.png", report], InputOptions(), output=out)
+    numbers = [(page.number, page.error is None) for page, _ in job.run(EchoEngine())]
+    assert numbers == [(0, False), (0, False), (1, True), (2, True), (3, True)]
+    assert (job.total, len(job.unreadable)) == (5, 2)
+
+
+def test_a_picture_decoded_ahead_is_rotated_once(tmp_path):
+    Image.new("L", (30, 10)).save(tmp_path / "a.png")
+    ((page, _),) = run([tmp_path / "a.png"], None, reading=InputOptions(rotate=90))
+    assert (page.source, page.width, page.height) == (str(tmp_path / "a.png"), 10, 30)
+
+
+def test_two_runs_do_not_write_one_document_at_once(report, out):
+    first = Job([report], InputOptions(), output=out).run(EchoEngine())
+    next(first)
+    assert "Another run is writing" in run([report], out)[0].page.error
+    first.close()
+    assert resumed(run([report], out)) == [True, False, False]
+
+
+def test_an_output_that_cannot_be_written_ends_the_job(report):
+    with pytest.raises(OarError, match=r"Cannot write .*choose another folder"):
+        run([report], report / "out")
+
+
+def test_the_password_is_not_saved(out, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(make_pdf(["hidden"], password="sesame"))
+    run([tmp_path / "a.pdf"], out, reading=InputOptions(password="sesame"), overlay=True)
+    assert (out / "a.md").read_text().startswith("hidden")
+    assert not any(b"sesame" in data for data in tree(out).values())
+
+
+CHILD = """
+import os, signal, sys
+from pathlib import Path
+from oar_runtime.documents import InputOptions
+from oar_runtime.documents.job import Job
+from tests.support.documents import EchoEngine
+
+source, output, writes = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+
+def fsync(descriptor):  # a file is written but not yet in place
+    global writes
+    writes -= 1
+    if writes == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+os.fsync = fsync
+for page, _ in Job([source], InputOptions(), output=output).run(EchoEngine()):
+    assert page.error is None
+print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+def child(source, output, kill_at_write=0):
+    command = [sys.executable, "-c", CHILD, source, output, str(kill_at_write)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+# Two writes claim the folder, each page takes two, and two more make the document.
+@pytest.mark.parametrize(("write", "pages_done"), [(1, 0), (6, 1), (10, 3)])
+def test_a_killed_run_resumes_to_the_same_files(write, pages_done, report, out, tmp_path):
+    assert child(report, out, write).returncode == -signal.SIGKILL
+    assert not (out / "report.md").exists()
+    assert sum(resumed(run([report], out))) == pages_done
+    run([report], tmp_path / "clean")
+    assert tree(out) == tree(tmp_path / "clean")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_500_pages_peak_within_a_tenth_of_50(tmp_path):
+    peaks = []
+    for count in (50, 500):
+        source = tmp_path / f"{count}.pdf"
+        source.write_bytes(make_pdf([f"page {n}" for n in range(count)], (200, 280), scan=256))
+        done = child(source, tmp_path / "out")
+        assert done.returncode == 0, done.stderr
+        peaks.append(int(done.stdout))
+    assert len(json.loads((tmp_path / "out/500.json").read_text())["pages"]) == 500
+    assert peaks[1] <= 1.1 * peaks[0]
