@@ -66,5 +66,8 @@ keep(
         ),
         **moved("oar_runtime.documents", "oar_recipes.granite_docling", "doctags"),
         **moved("oar_runtime", "oar_recipes.common", "windows"),
+        "oar_runtime.corpus.job:Job": "oar_runtime.corpus.job:DocumentJob",
+        "oar_runtime.documents:Request": "oar_runtime.documents:CropRequest",
+        "oar_runtime.documents.pipeline:Request": "oar_runtime.documents:CropRequest",
     }
 )

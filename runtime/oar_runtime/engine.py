@@ -19,8 +19,7 @@ from .decoding.strategies import job_type
 from .detectors import Detectors, Thresholds
 from .devices import open_device
 from .devices.base import Device, Kernels
-from .documents import Detector, ModelLayout, Page, parse_document
-from .documents import Request as Crop
+from .documents import CropRequest, Detector, ModelLayout, Page, parse_document
 from .documents.inputs.ranges import Pages
 from .errors import ArtifactError, InputError
 from .images import ImageSource, load_image
@@ -150,7 +149,7 @@ class Engine:
 
         left = threading.Event()
 
-        def recognize(crops: Sequence[Crop]) -> list[Result]:
+        def recognize(crops: Sequence[CropRequest]) -> list[Result]:
             requests = (
                 self._prepare(image, True, task=task, hint=hint and hint[:MAX_HINT], **options)
                 for image, task, hint in crops
@@ -158,10 +157,10 @@ class Engine:
             return self._run_all(requests, [cancel, left])
 
         # Without a detector a page is one request, so only several pages can fill the lanes.
-        abreast = self.lanes if detector is None and self._device.least_sharing == 2 else 1
+        concurrent_pages = self.lanes if detector is None and self._device.least_sharing == 2 else 1
         reading: dict[str, Any] = {"pages": pages, "dpi": dpi, "password": password, "rotate": rotate}
         parsed = parse_document(
-            source, self._processor.reader, recognize, detector, abreast=abreast, **reading
+            source, self._processor.reader, recognize, detector, concurrent_pages=concurrent_pages, **reading
         )
         return _until(parsed, [self._closing, *filter(None, [cancel])], left)
 

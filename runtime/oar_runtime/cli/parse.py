@@ -16,7 +16,7 @@ from oar_runtime.cli.console import say, stderr
 from oar_runtime.cli.inputs import input_options
 from oar_runtime.cli.shared import Setup, engine_options
 from oar_runtime.corpus import cluster
-from oar_runtime.corpus.job import Job, Outcome
+from oar_runtime.corpus.job import DocumentJob, Outcome
 from oar_runtime.documents import InputOptions, Page
 from oar_runtime.documents.files import to_json, utf8
 from oar_runtime.documents.layout import LABELS
@@ -110,7 +110,7 @@ def parse(
     """Turn PDFs, pictures and folders of them into Markdown and JSON."""
     if workers and not address:
         raise click.UsageError("--workers counts Ray's workers. Add --ray.")
-    job = Job(inputs, reading, output=output, overlay=overlay)
+    job = DocumentJob(inputs, reading, output=output, overlay=overlay)
     printer = _Printer(None if output else form)
     if len(job.unreadable) == job.total:  # not worth loading, or building, an engine
         for page in job.unreadable:

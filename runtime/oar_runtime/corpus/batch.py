@@ -14,7 +14,7 @@ from ..documents.files import to_json, utf8
 from ..documents.inputs.ranges import Pages
 from ..engine import Engine
 from ..errors import InputError
-from .job import Job, Outcome
+from .job import DocumentJob, Outcome
 
 Batch = dict[str, np.ndarray]
 
@@ -66,8 +66,8 @@ class BatchParser:
     def close(self) -> None:
         self._engine.close()
 
-    def _job(self, paths: Iterable[str]) -> Job:
-        return Job(paths, self._reading, output=self._output, overlay=self._overlay)
+    def _job(self, paths: Iterable[str]) -> DocumentJob:
+        return DocumentJob(paths, self._reading, output=self._output, overlay=self._overlay)
 
 
 def _columns(outcomes: Iterable[Outcome]) -> Batch:

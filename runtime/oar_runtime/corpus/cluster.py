@@ -18,7 +18,7 @@ from ..documents import Page
 from ..engine import Engine
 from ..errors import DeviceError, InputError, OarError
 from .batch import Batch, BatchParser
-from .job import Job, Outcome
+from .job import DocumentJob, Outcome
 
 log = logging.getLogger("oar")
 
@@ -35,13 +35,13 @@ def check_address(address: str) -> None:
 
 
 @dataclass(frozen=True)
-class Pool:
+class WorkerPool:
     workers: int
     gpu: bool  # each has one to itself
 
 
 @contextmanager
-def connect(address: str, device: str, workers: int | None) -> Iterator[Pool]:
+def connect(address: str, device: str, workers: int | None) -> Iterator[WorkerPool]:
     """Joins the cluster at `address`, or runs a private one for as long as the block lasts."""
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(
@@ -91,7 +91,9 @@ def _without_api_server() -> Iterator[None]:
         Node.start_api_server = start
 
 
-def size_pool(nodes: list[Mapping[str, float]], device: str, workers: int | None, *, fixed: bool) -> Pool:
+def size_pool(
+    nodes: list[Mapping[str, float]], device: str, workers: int | None, *, fixed: bool
+) -> WorkerPool:
     """One worker for each GPU, or else for each node. A cluster that is not `fixed` may grow to fit."""
     gpus, cpus = (int(sum(node.get(resource, 0) for node in nodes)) for resource in ("GPU", "CPU"))
     gpu = device == "cuda" or (device == "auto" and gpus > 0)
@@ -107,10 +109,12 @@ def size_pool(nodes: list[Mapping[str, float]], device: str, workers: int | None
         log.warning("%d workers need as many %s, and Ray has %d. The rest wait.", workers, unit, room)
     if device == "auto" and not gpu:
         log.warning("Running on the CPU, which is much slower: Ray has no GPUs.")
-    return Pool(workers, gpu)
+    return WorkerPool(workers, gpu)
 
 
-def run(job: Job, pool: Pool, load: Callable[[], Engine], **options: Any) -> Generator[Outcome, None, None]:
+def run(
+    job: DocumentJob, pool: WorkerPool, load: Callable[[], Engine], **options: Any
+) -> Generator[Outcome, None, None]:
     """What `job.run` gives, with `load` called once on each worker. `options` go to `engine.parse`."""
     import ray.data
     from ray.exceptions import RayError

@@ -11,6 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from oar_runtime.compat import old_names
 from oar_runtime.corpus.store import Store, stem_of
 from oar_runtime.documents.files import writing
 from oar_runtime.documents.inputs.folders import expand_folders
@@ -46,7 +47,7 @@ class _Document:
     picture: ImageSource | None = None  # its only page, if that was decoded ahead
 
 
-class Job:
+class DocumentJob:
     """Making one opens each input to count its pages, and needs no engine yet."""
 
     def __init__(
@@ -192,3 +193,6 @@ def _folder_state(layout: object) -> list[tuple[str, int, int]]:
         return []
     files = sorted(path for path in Path(layout).iterdir() if path.is_file())
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+__getattr__ = old_names(__name__)

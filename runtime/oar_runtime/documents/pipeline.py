@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from oar_runtime.compat import old_names
 from oar_runtime.documents.diagnostics import diagnose, layout_fault
 from oar_runtime.documents.inputs.ranges import Pages
 from oar_runtime.documents.inputs.sources import InputOptions, SourcePage, read_pages
@@ -22,13 +23,13 @@ from oar_runtime.images import ImageSource
 from oar_runtime.result import Result
 
 
-class Request(NamedTuple):
+class CropRequest(NamedTuple):
     image: Image.Image
     task: str
     hint: str | None  # the PDF's own text for this crop
 
 
-Recognize = Callable[[Sequence[Request]], list[Result]]
+Recognize = Callable[[Sequence[CropRequest]], list[Result]]
 
 
 def parse_document(
@@ -41,15 +42,17 @@ def parse_document(
     dpi: float | None = None,
     password: str | None = None,
     rotate: int = 0,
-    abreast: int = 1,
+    concurrent_pages: int = 1,
+    abreast: int | None = None,  # the former name of `concurrent_pages`
 ) -> Generator[Page, None, None]:
     """A page that fails comes with an `error`, and the rest go on. A source that does not open raises.
 
     Only the decoding of the next page runs on another thread; `recognize` and `detector` run on the caller's.
-    With `abreast` above 1, that many pages are read at once, each on a thread of its own.
+    With `concurrent_pages` above 1, that many pages are read at once, each on a thread of its own.
     """
     options = InputOptions(pages, reader.dpi if dpi is None else dpi, password, rotate)
     max_side = reader.max_side if dpi is None else None
+    workers = concurrent_pages if abreast is None else abreast
 
     def parse(sheet: SourcePage) -> Page:
         try:
@@ -59,7 +62,7 @@ def parse_document(
             return Page(sheet.source, sheet.number, error=message)
 
     with closing(prefetch(read_pages(source, options, max_side=max_side))) as sheets:
-        yield from map(parse, sheets) if abreast == 1 else side_by_side(parse, sheets, abreast)
+        yield from map(parse, sheets) if workers == 1 else side_by_side(parse, sheets, workers)
 
 
 def _parse_page(
@@ -72,7 +75,7 @@ def _parse_page(
 
     crops, warnings = list[Crop](), list[str]()
     if isinstance(detector, ModelLayout):
-        (listed,) = recognize([Request(image, detector.task, None)])
+        (listed,) = recognize([CropRequest(image, detector.task, None)])
         warnings += listed.warnings
         crops = _listed_crops(listed, detector, reader, image, page)
     elif detector is not None:
@@ -84,7 +87,7 @@ def _parse_page(
                 Diagnostic("no_layout", "no region to read was found, so the page was read whole.")
             )
 
-    requests = [Request(crop.upright(), crop.task, _hint(crop, sheet)) for crop in crops if crop.task]
+    requests = [CropRequest(crop.upright(), crop.task, _hint(crop, sheet)) for crop in crops if crop.task]
     results = zip(requests, recognize(requests) if requests else [], strict=True)
     read: dict[Crop, list[Block]] = {}
     for crop in crops:
@@ -188,3 +191,6 @@ def _place(block: Block, crop: PixelBox, image: Image.Image) -> None:
     block.box = round(x0 / width, 4), round(y0 / height, 4), round(x1 / width, 4), round(y1 / height, 4)
     if block.type == "picture":
         block.picture = image.crop(block.pixel_box)
+
+
+__getattr__ = old_names(__name__)

@@ -14,7 +14,7 @@ from filelock import FileLock
 from oar_runtime import BatchParser, DeviceError, InputError, OarError
 from oar_runtime.cli.shared import Setup
 from oar_runtime.corpus import cluster
-from oar_runtime.corpus.job import Job
+from oar_runtime.corpus.job import DocumentJob
 from oar_runtime.devices.cuda.driver import CudaError
 from oar_runtime.documents import InputOptions
 from tests.support.commands import assert_one_error, oar_run
@@ -66,7 +66,7 @@ def test_bad_batches_and_arguments():
 
 def test_reserved_names_hold_in_whatever_order_workers_come():
     BatchParser(EchoEngine, "ordered")({"path": PATHS})
-    Job(PATHS, InputOptions(), output=Path("reversed")).reserve_names()
+    DocumentJob(PATHS, InputOptions(), output=Path("reversed")).reserve_names()
     BatchParser(EchoEngine, "reversed")({"path": PATHS[::-1]})
     assert tree(Path("reversed")) == tree(Path("ordered"))
 
@@ -89,7 +89,7 @@ def work(folder, load=EchoEngine, output=None):
 
 
 def test_a_worker_reads_from_the_commands_folder(tmp_path):
-    expected = [page.to_dict() for page, _ in Job(PATHS, InputOptions()).run(EchoEngine())]
+    expected = [page.to_dict() for page, _ in DocumentJob(PATHS, InputOptions()).run(EchoEngine())]
     os.chdir("a")
     assert [page.to_dict() for page, _ in work(tmp_path)] == expected
 
@@ -136,7 +136,7 @@ NODES = [{"CPU": 8, "GPU": 2}, {"CPU": 4, "GPU": 1}, {"memory": 1}]
     ],
 )
 def test_one_engine_to_a_gpu(nodes, device, workers, pool, warning, caplog):
-    assert cluster.size_pool(nodes, device, workers, fixed=False) == cluster.Pool(*pool)
+    assert cluster.size_pool(nodes, device, workers, fixed=False) == cluster.WorkerPool(*pool)
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 

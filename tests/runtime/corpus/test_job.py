@@ -7,7 +7,7 @@ import sys
 import pytest
 from PIL import Image
 
-from oar_runtime.corpus.job import Job
+from oar_runtime.corpus.job import DocumentJob
 from oar_runtime.documents import InputOptions
 from oar_runtime.errors import DeviceError, InputError, OarError
 from tests.support.commands import ROOT
@@ -15,7 +15,7 @@ from tests.support.documents import EchoEngine, make_pdf, tree
 
 
 def run(inputs, output, engine=None, reading=None, overlay=False, **options):
-    job = Job(inputs, reading or InputOptions(), output=output, overlay=overlay)
+    job = DocumentJob(inputs, reading or InputOptions(), output=output, overlay=overlay)
     return list(job.run(engine or EchoEngine(), **options))
 
 
@@ -155,7 +155,7 @@ def test_awkward_names(stem, report, out):
 
 def test_a_bad_file_costs_only_itself(report, out, tmp_path):
     (tmp_path / "empty.png").touch()
-    job = Job([tmp_path / "absent.pdf", tmp_path / "empty.png", report], InputOptions(), output=out)
+    job = DocumentJob([tmp_path / "absent.pdf", tmp_path / "empty.png", report], InputOptions(), output=out)
     numbers = [(page.number, page.error is None) for page, _ in job.run(EchoEngine())]
     assert numbers == [(0, False), (0, False), (1, True), (2, True), (3, True)]
     assert (job.total, len(job.unreadable)) == (5, 2)
@@ -168,7 +168,7 @@ def test_a_picture_decoded_ahead_is_rotated_once(tmp_path):
 
 
 def test_two_runs_do_not_write_one_document_at_once(report, out):
-    first = Job([report], InputOptions(), output=out).run(EchoEngine())
+    first = DocumentJob([report], InputOptions(), output=out).run(EchoEngine())
     next(first)
     assert "Another run is writing" in run([report], out)[0].page.error
     first.close()
@@ -191,7 +191,7 @@ CHILD = """
 import os, signal, sys
 from pathlib import Path
 from oar_runtime.documents import InputOptions
-from oar_runtime.documents.job import Job
+from oar_runtime.corpus.job import DocumentJob
 from tests.support.documents import EchoEngine
 
 source, output, writes = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
@@ -203,7 +203,7 @@ def fsync(descriptor):  # a file is written but not yet in place
         os.kill(os.getpid(), signal.SIGKILL)
 
 os.fsync = fsync
-for page, _ in Job([source], InputOptions(), output=output).run(EchoEngine()):
+for page, _ in DocumentJob([source], InputOptions(), output=output).run(EchoEngine()):
     assert page.error is None
 print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
