@@ -13,7 +13,7 @@ from hypothesis import settings
 from oar_builder.build import Settings, build
 from oar_runtime.devices.cuda import kernel_choice
 from tests import sim
-from tests.sim.driver import Card
+from tests.sim.driver import SimulatedGpu
 from tests.support.compile_once import compiling_once
 from tests.support.families import FAMILIES
 
@@ -47,7 +47,7 @@ def no_gpu(shared_folder):
 @pytest.fixture
 def cuda(no_gpu):
     """Plugs in a simulated card. The test must leave nothing allocated, and break none of CUDA's rules."""
-    no_gpu.reset(Card())
+    no_gpu.reset(SimulatedGpu())
     yield no_gpu
     if no_gpu.leaks():
         gc.collect()

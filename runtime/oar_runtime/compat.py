@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+_Class = TypeVar("_Class", bound=type)
 _aliases: dict[str, str] = {}  # `module` or `module:name`, to where it is now
 
 
@@ -32,6 +33,27 @@ def old_names(module: str) -> Callable[[str], Any]:
     return find
 
 
+def renamed(**members: str) -> Callable[[_Class], _Class]:
+    """Keeps a class's members under their released names, given as `old="new"`. A subclass may define either."""
+
+    def link(cls: type) -> None:
+        for old, new in members.items():
+            if (value := vars(cls).get(old, vars(cls).get(new))) is not None:
+                setattr(cls, new, value)
+                setattr(cls, old, value if callable(value) else _forward(new))
+
+    def decorate(cls: _Class) -> _Class:
+        link(cls)
+        cls.__init_subclass__ = classmethod(link)  # type: ignore[assignment, method-assign]
+        return cls
+
+    return decorate
+
+
+def _forward(name: str) -> property:
+    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+
+
 class _Importer:
     """An import hook that gives the module itself, and no copy, for its old path."""
 
@@ -54,6 +76,8 @@ keep(
         **moved("oar_runtime", "oar_runtime.corpus", "batch cluster"),
         **moved("oar_runtime.documents", "oar_runtime.corpus", "job store"),
         **moved("oar_runtime", "oar_runtime.bench", "scoring"),
+        "oar_runtime.devices.base:MOST_LANES": "oar_runtime.devices.base:MAX_LANES",
+        "oar_runtime.devices.base:ROWS_A_LANE": "oar_runtime.devices.base:ROWS_PER_LANE",
         **moved("oar_runtime", "oar_runtime.cli", "diagnosis"),
         **moved(
             "oar_runtime.documents", "oar_runtime.documents.inputs", "sources pdf folders ranges text_layer"

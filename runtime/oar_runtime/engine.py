@@ -157,7 +157,7 @@ class Engine:
             return self._run_all(requests, [cancel, left])
 
         # Without a detector a page is one request, so only several pages can fill the lanes.
-        concurrent_pages = self.lanes if detector is None and self._device.least_sharing == 2 else 1
+        concurrent_pages = self.lanes if detector is None and self._device.min_batch_size == 2 else 1
         reading: dict[str, Any] = {"pages": pages, "dpi": dpi, "password": password, "rotate": rotate}
         parsed = parse_document(
             source, self._processor.reader, recognize, detector, concurrent_pages=concurrent_pages, **reading

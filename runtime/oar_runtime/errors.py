@@ -15,3 +15,11 @@ class ArtifactError(OarError):
 
 class DeviceError(OarError):
     """The device failed, or computed something unusable."""
+
+
+def install_command(*extras: str) -> str:
+    """The command, in backticks, that installs some of oar-trt's extras, or with none its own requirements.
+
+    pip reads them from the installed package, whether that came from a wheel, a git URL or a checkout.
+    """
+    return f"`pip install 'oar-trt[{','.join(extras)}]'`" if extras else "`pip install oar-trt`"

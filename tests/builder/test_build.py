@@ -199,7 +199,7 @@ def test_a_bad_checkpoint_gets_one_clear_message(model, out, damage):
         (["--max-context", "200000"], "131072"),
         (["--target", "sm90"], "--backend tensorrt"),
         (["--target", "ampere"], "Write it as sm89"),
-        (["--backend", "tensorrt"], "pip install '.[tensorrt]'"),
+        (["--backend", "tensorrt"], "pip install 'oar-trt[tensorrt]'"),
     ],
 )
 def test_a_bad_flag_gets_one_clear_message(model, out, flags, phrase, monkeypatch):

@@ -8,8 +8,8 @@ import tensorrt_lean as trt
 
 from oar_plugins import PLUGINS, tensorrt
 from oar_plugins.dtypes import TENSORRT_NAMES
-from oar_runtime.devices.cuda.driver import Gpu, find_card
-from tests.sim.driver import Card, Driver
+from oar_runtime.devices.cuda.driver import Gpu, find_gpu
+from tests.sim.driver import Driver, SimulatedGpu
 from tests.support.kernel_cases import TOLERANCE
 from tests.support.kernels import GROUPS
 
@@ -81,8 +81,8 @@ def check(gpu, case, in_place):
 
 def main():
     driver = Driver()
-    driver.reset(Card())
-    gpu = Gpu(find_card(0))
+    driver.reset(SimulatedGpu())
+    gpu = Gpu(find_gpu(0))
     cases = {}
     for group in GROUPS.values():
         cases = {case.plugin.name: case for case in reversed(group().values())} | cases

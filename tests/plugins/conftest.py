@@ -1,11 +1,11 @@
 import pytest
 
-from oar_runtime.devices.cuda.driver import Gpu, find_card
+from oar_runtime.devices.cuda.driver import Gpu, find_gpu
 
 
 @pytest.fixture
 def gpu(cuda):
-    gpu = Gpu(find_card(0))
+    gpu = Gpu(find_gpu(0))
     with gpu.active():
         yield gpu
     gpu.close()

@@ -12,7 +12,7 @@ from oar_plugins import nvrtc
 from oar_plugins.dtypes import DTYPES
 from oar_plugins.fused import Matmul, MmaAttention, NormRows
 from oar_runtime import DeviceError
-from oar_runtime.devices.cuda.driver import Gpu, find_card
+from oar_runtime.devices.cuda.driver import Gpu, find_gpu
 from tests.sim import host
 from tests.support import fused_cases
 from tests.support.fused_cases import SANDWICH, row_case
@@ -174,8 +174,8 @@ def test_the_host_run_notices_a_copy_that_is_not_waited_for(gpu):
 
 
 def test_every_thread_of_an_overlapping_launch_must_wait(cuda):
-    cuda.card.architecture = 90
-    gpu = Gpu(find_card(0))
+    cuda.gpu.architecture = 90
+    gpu = Gpu(find_gpu(0))
     with gpu.active():
         cases = [fused_cases.mma_attention_cases()["idle"], fused_cases.matmul_cases()["the smallest"]]
         for case in (*cases, last := fused_cases.norm_cases()["the middle of a concatenation"]):

@@ -9,7 +9,7 @@ from functools import cache
 
 @cache
 def install():
-    """Must come before the process first finds a real driver. Returns the driver, which has no card yet."""
+    """Must come before the process first finds a real driver. Returns the driver, which has no GPU yet."""
     from . import tensorrt
     from .driver import Driver
 

@@ -48,7 +48,7 @@ class Status(Exception):
 
 
 @dataclass
-class Card:
+class SimulatedGpu:
     name: str = "Simulated GPU"
     architecture: int = 89
     driver: int = 13050
@@ -111,8 +111,8 @@ class Driver:
 
         nvrtc.compile_kernel, Artifact.kernel = compile_and_remember, read_and_remember
 
-    def reset(self, card):
-        self.card, self.backwards = card, False
+    def reset(self, gpu):
+        self.gpu, self.backwards = gpu, False
         self.calls, self.launched = (
             Counter(),
             Counter(),
@@ -227,11 +227,11 @@ class Driver:
     # Devices and contexts
 
     def cuInit(self, flags):
-        if self.card is None:
+        if self.gpu is None:
             raise Status("NO_DEVICE")
 
     def cuDriverGetVersion(self, out):
-        put(out, self.card.driver if self.card else 13050, ctypes.c_int)
+        put(out, self.gpu.driver if self.gpu else 13050, ctypes.c_int)
 
     def cuDeviceGetCount(self, out):
         put(out, 1, ctypes.c_int)
@@ -242,12 +242,12 @@ class Driver:
         put(out, 0, ctypes.c_int)
 
     def cuDeviceGetName(self, out, size, device):
-        ctypes.memmove(out, self.card.name.encode() + b"\0", len(self.card.name) + 1)
+        ctypes.memmove(out, self.gpu.name.encode() + b"\0", len(self.gpu.name) + 1)
 
     def cuDeviceGetAttribute(self, out, attribute, device):
         put(
             out,
-            dict(zip((75, 76), divmod(self.card.architecture, 10), strict=True))[int32(attribute)],
+            dict(zip((75, 76), divmod(self.gpu.architecture, 10), strict=True))[int32(attribute)],
             ctypes.c_int,
         )
 
@@ -285,11 +285,11 @@ class Driver:
     # Memory
 
     def cuMemGetInfo(self, free, total):
-        put(free, self.card.memory - self.memory.used)
-        put(total, self.card.memory)
+        put(free, self.gpu.memory - self.memory.used)
+        put(total, self.gpu.memory)
 
     def cuMemAlloc(self, out, size):
-        if size == 0 or size > self.card.memory - self.memory.used:
+        if size == 0 or size > self.gpu.memory - self.memory.used:
             raise Status("OUT_OF_MEMORY" if size else "INVALID_VALUE")
         put(out, self.memory.allocate(size))
 
@@ -338,10 +338,10 @@ class Driver:
         if found is None:
             raise Status("INVALID_IMAGE")
         source, built_for = found
-        card = self.card.architecture
-        if built_for is None and self.card.driver < nvrtc.version():
+        sm = self.gpu.architecture
+        if built_for is None and self.gpu.driver < nvrtc.version():
             raise Status("UNSUPPORTED_PTX_VERSION")
-        if built_for is not None and (built_for // 10 != card // 10 or built_for > card):
+        if built_for is not None and (built_for // 10 != sm // 10 or built_for > sm):
             raise Status("NO_BINARY_FOR_GPU")
         self._create(out, "module", (source, built_for, []))
 

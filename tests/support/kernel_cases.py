@@ -37,7 +37,7 @@ class Case:
 
     def on(self, gpu, source=None):
         """Runs twice from the same inputs, which shows that the workspace is left fit for the next launch."""
-        compiled = nvrtc.compile_kernel(source or self.plugin.source(), gpu.card.architecture)
+        compiled = nvrtc.compile_kernel(source or self.plugin.source(), gpu.info.architecture)
         function, inputs = gpu.load(compiled.cubin, self.plugin.name, self.plugin.shared_bytes), self.filled()
         memory = {}
         for param in self.plugin.params:
@@ -49,7 +49,7 @@ class Case:
             for name, array in inputs.items():
                 gpu.upload(memory[name].address, array)
             addresses = [allocation.address for allocation in memory.values()]
-            overlap = self.plugin.overlaps and gpu.card.architecture >= 90
+            overlap = self.plugin.overlaps and gpu.info.architecture >= 90
             gpu.launch(function, self.plugin, addresses, overlap=overlap)
             runs.append(
                 {name: gpu.download(memory[name].address, array.nbytes) for name, array in inputs.items()}

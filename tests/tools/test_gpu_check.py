@@ -11,9 +11,10 @@ ABSENT = (
     "import sys; sys.modules.update(dict.fromkeys(['polygraphy', 'pypdfium2', 'pytest', 'rapidfuzz', {}]))\n"
 )
 SIMULATED = (
-    "from tests import sim; from tests.sim import driver, tensorrt; sim.install().reset(driver.Card())\n"
+    "from tests import sim; from tests.sim import driver, tensorrt\n"
+    "sim.install().reset(driver.SimulatedGpu())\n"
 )
-DRIVER_ONLY = "from tests.sim import driver; kept = driver.Driver(); kept.reset(driver.Card())\n"
+DRIVER_ONLY = "from tests.sim import driver; kept = driver.Driver(); kept.reset(driver.SimulatedGpu())\n"
 
 
 def check(tmp_path, startup, *stages, flags=()):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from oar_builder.build import Settings, build
 from oar_runtime.artifact import Artifact
-from oar_runtime.devices.cuda.driver import find_card
+from oar_runtime.devices.cuda.driver import find_gpu
 from oar_runtime.devices.cuda.suitability import RTX_TARGETS
 from tests.support.families import FAMILIES
 
@@ -58,7 +58,7 @@ def _settings(work: Path, model: Model, **flags: Any) -> Settings:
 
 def artifact(bench: Bench, model: Model) -> Path:
     """Built for this GPU alone where TensorRT-RTX can name it, which is faster."""
-    architecture = find_card(0).architecture
+    architecture = find_gpu(0).architecture
     target = (f"sm{architecture}",) if architecture in RTX_TARGETS else ()
     with playing_back(bench.bundle, model.title, architecture) if bench.bundle else nullcontext():
         return build(_settings(bench.work, model, backend=bench.backend, target=target))

@@ -16,7 +16,7 @@ from oar_plugins.fused import MmaAttention
 from oar_plugins.state import STATE, Status, record
 from oar_plugins.stepping import Stage
 from oar_runtime.bench.hardware import COPY_BYTES, best_seconds, gpu_copy_rate
-from oar_runtime.devices.cuda.driver import Allocation, Gpu, cuda_version, find_card
+from oar_runtime.devices.cuda.driver import Allocation, Gpu, cuda_version, find_gpu
 from tests.support import kernel_cases as cases
 from tests.support.kernels import GROUPS, TIMED
 
@@ -25,7 +25,7 @@ from . import Bench, SkippedError
 
 @contextmanager
 def open_gpu() -> Iterator[Gpu]:
-    with closing(Gpu(find_card(0))) as gpu, gpu.active():
+    with closing(Gpu(find_gpu(0))) as gpu, gpu.active():
         yield gpu
 
 
@@ -35,8 +35,8 @@ def copy_rate(gpu: Gpu, small: bool) -> float:
 
 def card(bench: Bench) -> None:
     with open_gpu() as gpu:
-        bench.note("card", str(gpu.card))
-        bench.note("driver", cuda_version(gpu.card.driver))
+        bench.note("card", str(gpu.info))
+        bench.note("driver", cuda_version(gpu.info.driver))
         bench.note("NVRTC", cuda_version(nvrtc.version()))
         bench.note("copy GB/s", copy_rate(gpu, bench.small) / 1e9)
 
@@ -57,7 +57,7 @@ class Rig:
             gpu.zero(self.memory[param.name])
             if given is not None:
                 gpu.upload(self.memory[param.name].address, given)
-        cubins = [nvrtc.compile_kernel(plugin.source(), gpu.card.architecture).cubin for plugin in plugins]
+        cubins = [nvrtc.compile_kernel(plugin.source(), gpu.info.architecture).cubin for plugin in plugins]
         self.functions = [
             gpu.load(cubin, plugin.name, plugin.shared_bytes)
             for cubin, plugin in zip(cubins, plugins, strict=True)
@@ -68,9 +68,7 @@ class Rig:
             self.gpu.launch(function, plugin, [self.memory[param.name].address for param in plugin.params])
 
     def graphed(self, times: int = 1) -> Callable[[], None]:
-        return partial(
-            self.gpu.replay, self.gpu.capture(partial(self.enqueue, times), list(self.memory.values()))
-        )
+        return partial(self.gpu.replay, self.gpu.capture(partial(self.enqueue, times)))
 
     def microseconds(self, times: int) -> float:
         replay = self.graphed(times)
@@ -93,7 +91,7 @@ def check_cases(bench: Bench, gpu: Gpu) -> None:
         ThreadPoolExecutor() as pool
     ):  # NVRTC's results are cached, and a failure shows again in its own case
         for source in {case.plugin.source() for chosen in groups.values() for case in chosen.values()}:
-            pool.submit(nvrtc.compile_kernel, source, gpu.card.architecture)
+            pool.submit(nvrtc.compile_kernel, source, gpu.info.architecture)
     for group, chosen in groups.items():
         for name, case in chosen.items():
             with bench.part(f"{group}, {name}"):

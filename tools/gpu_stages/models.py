@@ -29,7 +29,9 @@ def tensorrt_loads(bench: Bench) -> None:
         bench.note("tokens", engine.generate(IMAGE, max_new_tokens=4).token_ids)
         device: Any = engine._device
         bench.note("programs in graphs", sorted(device._graphs))
-        assert set(device._graphs) == set(device._static), "a static program could not be captured"
+        assert set(device._graphs) == {name for name, program in device.programs.items() if program.static}, (
+            "a static program could not be captured"
+        )
 
 
 def whole_request(bench: Bench) -> None:

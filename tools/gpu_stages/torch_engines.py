@@ -18,7 +18,7 @@ from oar_plugins.dtypes import FLOATS, nbytes
 from oar_runtime.artifact import Artifact
 from oar_runtime.artifact.network import Network, Node
 from oar_runtime.devices.cuda import device as cuda_device
-from oar_runtime.devices.cuda.driver import Card, call
+from oar_runtime.devices.cuda.driver import GpuInfo, call
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.float8_e4m3fn}
 TYPES |= {name: getattr(torch, name) for name in ("int8", "int32", "int64", "uint8", "bool")}
@@ -185,7 +185,7 @@ class _Context:
 class _Plans:
     takes_buckets = False
 
-    def __init__(self, artifact: Artifact, card: Card) -> None:
+    def __init__(self, artifact: Artifact, card: GpuInfo) -> None:
         self._networks = {engine: artifact.network(engine) for engine in artifact.manifest.engines}
 
     def load(self) -> int:

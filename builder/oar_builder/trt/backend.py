@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oar_plugins.dtypes import TENSORRT_NAMES
-from oar_runtime.devices.cuda.driver import NoGpuError, find_card
+from oar_runtime.devices.cuda.driver import NoGpuError, find_gpu
 from oar_runtime.devices.cuda.suitability import RTX_TARGETS
 from oar_runtime.devices.cuda.tensorrt import import_library, shared_logger
 from oar_runtime.errors import InputError
@@ -126,7 +126,7 @@ def _rtx_targets(targets: Sequence[int]) -> tuple[int, ...]:
 
 def _this_card(targets: Sequence[int]) -> tuple[int, ...]:
     try:
-        card = find_card(0)
+        card = find_gpu(0)
     except NoGpuError as error:
         raise InputError(
             f"Classic TensorRT builds on the card that it builds for, and {error.reason}. Use --backend rtx."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from ..devices.cuda.driver import Gpu, find_card
+from ..devices.cuda.driver import Gpu, find_gpu
 from ..engine import Engine
 from ..result import Result
 from . import hardware, scoring
@@ -72,12 +72,12 @@ def measure(
             engine.close()
             name, rate = hardware.cpu_name(), hardware.cpu_copy_rate(hardware.COPY_BYTES // 2)
         else:
-            gpu = stack.enter_context(closing(Gpu(find_card(int(engine.device.partition(":")[2])))))
+            gpu = stack.enter_context(closing(Gpu(find_gpu(int(engine.device.partition(":")[2])))))
             stack.enter_context(gpu.active())
             free = gpu.free_memory()
             engine.close()
             device_bytes = gpu.free_memory() - free  # requests allocate nothing, so this is the peak
-            name, rate = str(gpu.card), hardware.gpu_copy_rate(gpu, hardware.COPY_BYTES)
+            name, rate = str(gpu.info), hardware.gpu_copy_rate(gpu, hardware.COPY_BYTES)
 
     step = StepBytes.of(artifact, on_cpu=engine.device == "cpu")
     scores = {

@@ -14,14 +14,14 @@ from oar_plugins import nvrtc
 
 from ..devices.cuda.driver import (
     MIN_DRIVER,
-    Card,
     CudaError,
     Gpu,
+    GpuInfo,
     NoGpuError,
     OutOfMemoryError,
     call,
     cuda_version,
-    find_card,
+    find_gpu,
 )
 from ..devices.cuda.self_test import KERNELS, REPLAYS, SelfTest
 from ..devices.cuda.suitability import MIN_ARCHITECTURE, RTX_TARGETS
@@ -97,10 +97,10 @@ def _driver(absent: Status) -> Finding:
     return Finding("driver", "ok", detail)
 
 
-def _card(ordinal: int, absent: Status) -> tuple[Card | None, Finding]:
+def _card(ordinal: int, absent: Status) -> tuple[GpuInfo | None, Finding]:
     """The card comes back only if it is fit to use."""
     try:
-        card = find_card(ordinal)
+        card = find_gpu(ordinal)
         if card.architecture < MIN_ARCHITECTURE:
             remedy = f"Use a card of sm{MIN_ARCHITECTURE} (Ampere) or later, or --device cpu."
             return None, Finding("card", "failed", f"{card} is too old", remedy)
@@ -122,7 +122,7 @@ def _cuda_failure(name: str, error: CudaError) -> Finding:
     return Finding(name, "failed", error.summary, f"{remedy} `nvidia-smi` shows its state and who uses it.")
 
 
-def _tensorrt(backend: str, card: Card | None) -> Finding:
+def _tensorrt(backend: str, card: GpuInfo | None) -> Finding:
     name = LIBRARIES[backend][0].replace("_", "-")
     wanted = "rtx" if card is None or card.architecture in RTX_TARGETS else "tensorrt"
     install = f"Run `pip install {PACKAGES[backend]}`"
@@ -173,7 +173,7 @@ def _extras() -> Finding:
     return Finding("extras", "ok", detail, remedy)
 
 
-def _self_test(card: Card) -> list[Finding]:
+def _self_test(card: GpuInfo) -> list[Finding]:
     found: list[Finding] = []
     try:
         with closing(Gpu(card)) as gpu, gpu.active():

@@ -119,7 +119,7 @@ class Scheduler:
         if not self._retire() and not self._admit():
             for job in self._active[::-1]:
                 self._make_room(job)
-            if len(self._active) >= self.device.least_sharing:
+            if len(self._active) >= self.device.min_batch_size:
                 self._round_shared()
             elif self._active:
                 self._round_alone(self._active[0])
@@ -139,7 +139,7 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self._waiting or len(self._active) >= self.device.lanes:
             return False
-        if len(self._active) + len(self._waiting) < self.device.least_sharing and self._active:
+        if len(self._active) + len(self._waiting) < self.device.min_batch_size and self._active:
             return False  # too few to gain from sharing, so they take turns
         pool = self._pool  # its holders' borrowers go first, since a lent cache is freed only after them
         first = next((job for job in self._waiting if job.lender in pool.holders), self._waiting[0])
@@ -162,7 +162,7 @@ class Scheduler:
                 seat,
                 base,
                 pool.shared(job),
-                alone=min(company, self.device.lanes) < self.device.least_sharing,
+                alone=min(company, self.device.lanes) < self.device.min_batch_size,
             )
         return True
 

@@ -5,7 +5,7 @@ import re
 
 from ..artifact import Artifact
 from ..errors import InputError
-from .base import KERNEL_CHOICES, MOST_LANES, Device
+from .base import KERNEL_CHOICES, MAX_LANES, Device
 from .cpu.device import CpuDevice
 from .cuda.device import CudaDevice
 from .cuda.driver import NoGpuError
@@ -22,11 +22,14 @@ def open_device(
     lanes: int | None = 1,
     kernels: str = "auto",
 ) -> Device:
-    """`auto` falls back only when there is no GPU to use. A GPU that the artifact does not suit is an error."""
+    """Loads an artifact on the named device.
+
+    `auto` falls back to the CPU only when there is no GPU to use. A GPU that the artifact does not suit is an error.
+    """
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name)):
         raise InputError(f"There is no device {name!r}. Use auto, cpu, cuda or cuda:N.")
-    if lanes is not None and (type(lanes) is not int or not 1 <= lanes <= MOST_LANES):
-        raise InputError(f"lanes must be a whole number from 1 to {MOST_LANES}, not {lanes!r}.")
+    if lanes is not None and (type(lanes) is not int or not 1 <= lanes <= MAX_LANES):
+        raise InputError(f"lanes must be a whole number from 1 to {MAX_LANES}, not {lanes!r}.")
     if kernels not in KERNEL_CHOICES:
         raise InputError(f"There are no kernels {kernels!r}. Use auto, fused or tensorrt.")
     if kernels == "fused" and name == "cpu":

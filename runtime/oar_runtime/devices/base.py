@@ -1,4 +1,4 @@
-"""What the decoding loop needs of a device."""
+"""The `Device` interface, through which decoding runs an artifact's programs."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -8,26 +8,30 @@ import numpy as np
 
 from ..artifact import Artifact
 from ..artifact.program import POOLS, STATES, Spec
+from ..compat import old_names, renamed
+
+__getattr__ = old_names(__name__)
 
 KERNEL_CHOICES = ("auto", "fused", "tensorrt")
-MOST_LANES = 16
-ROWS_A_LANE = 1024  # of cache, on average; the pool is never smaller than the context
+MAX_LANES = 16  # sequences in a batch
+ROWS_PER_LANE = 1024  # of KV cache, on average; the pool is never smaller than the context
 
 
 class Kernels(NamedTuple):
-    """Which steps decode, and why: `fused` or `tensorrt` on a GPU, and `numpy` on the CPU."""
+    """Which kernels decode, and why: `fused` or `tensorrt` on a GPU, and `numpy` on the CPU."""
 
     name: str
     reason: str
 
 
+@renamed(least_sharing="min_batch_size")
 class Device(ABC):
     """Holds an artifact's buffers and runs its programs, in the order given. One thread at a time."""
 
     name: str
     kernels = Kernels("numpy", "the cpu device computes TensorRT's networks itself")
     queue_depth: int  # steps worth queuing before the host looks at their result
-    least_sharing = 2  # fewer sequences than this are faster one after another
+    min_batch_size = 2  # fewer sequences than this are faster one after another
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
@@ -36,14 +40,14 @@ class Device(ABC):
 
     @property
     def batch_invariant(self) -> bool:
-        """Whether a row of a decode step has the same bits whatever else the step holds."""
+        """Whether a row of a decode step has the same bits whatever else the batch holds."""
         return self.kernels.name == "fused"
 
     def plan_lanes(self, lanes: int) -> None:
-        """Sizes the cache pool. Only before anything is allocated."""
+        """Sizes the KV cache pool for this many lanes. Call it only before anything is allocated."""
         context = self.artifact.manifest.limits.get("max_context", 0)
         lanes = lanes if "lanes" in self.artifact.manifest.programs else 1
-        self.lanes, self.pool_rows = lanes, max(context, lanes * min(context, ROWS_A_LANE))
+        self.lanes, self.pool_rows = lanes, max(context, lanes * min(context, ROWS_PER_LANE))
         self.buffers = dict(self.artifact.manifest.buffers)
         for name, (dtype, (rows, *shape)) in self.buffers.items():
             if name.endswith((*POOLS, STATES)):
@@ -52,7 +56,7 @@ class Device(ABC):
                 )
 
     def active(self) -> AbstractContextManager[None]:
-        """Wraps every use of the device, on whichever thread."""
+        """A context manager that must wrap every use of the device, on whichever thread."""
         return nullcontext()
 
     def padded_rows(self, rows: int) -> int:
@@ -61,17 +65,20 @@ class Device(ABC):
 
     @abstractmethod
     def write(self, buffer: str, rows: np.ndarray, at: int = 0) -> None:
-        """The caller may reuse `rows` as soon as this returns."""
+        """Queues a copy of `rows` into a buffer, from row `at`. The caller may reuse `rows` at once."""
 
     @abstractmethod
-    def run(self, program: str, **dims: int) -> None: ...
+    def run(self, program: str, **dims: int) -> None:
+        """Queues a program. `dims` gives the numbers that its views name, such as `rows`."""
 
     @abstractmethod
     def read(self, buffer: str, rows: int | None = None) -> np.ndarray:
         """Waits for all queued work, and returns a copy of the first rows."""
 
     @abstractmethod
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Waits for all queued work."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees everything that the device holds."""

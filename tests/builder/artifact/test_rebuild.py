@@ -44,7 +44,7 @@ def test_a_shipped_pack_reaches_an_h100_by_the_printed_command(reader, cuda, tmp
     monkeypatch.setitem(sys.modules, "tensorrt", stand_in.classic_module())
     monkeypatch.setenv("OAR_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("oar_builder.checkpoint.Checkpoint.__init__", None)
-    cuda.card.architecture = 90
+    cuda.gpu.architecture = 90
     write_pack(Artifact.open(reader), pack := tmp_path / "my engine.oar")
     follow_the_advice(pack)
 
@@ -73,7 +73,7 @@ def test_for_the_same_card_tensorrt_fuses_the_same_kernels(artifact, tmp_path, f
 def test_a_cached_engine_that_was_rebuilt_stays_rebuilt(checkpoint, cuda, tmp_path, monkeypatch):
     monkeypatch.setenv("OAR_HOME", str(tmp_path))
     flags = ("engine", "--model", checkpoint("glm-ocr"), "--max-context=256", "--target=sm89")
-    folder, cuda.card.architecture = oar_build(*flags).stdout.strip(), 86
+    folder, cuda.gpu.architecture = oar_build(*flags).stdout.strip(), 86
     follow_the_advice(folder)
     assert oar_build(*flags).stdout.strip() == folder
     Engine.load(folder, "cuda").close()

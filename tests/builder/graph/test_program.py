@@ -18,7 +18,7 @@ from oar_plugins import Argmax
 from oar_runtime.artifact import Artifact
 from oar_runtime.artifact.network import Network
 from oar_runtime.artifact.program import LaunchKernel, RunEngine, Spec, views
-from oar_runtime.devices.cpu import matmul as products
+from oar_runtime.devices.cpu import matmul
 from oar_runtime.devices.cpu.interpreter import Interpreter
 
 
@@ -74,7 +74,7 @@ def test_the_read_back_network_is_torchs(blueprint, ours, theirs):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_runs_in_blocks(blueprint, causal, monkeypatch):
-    monkeypatch.setattr(products, "SCORES_PER_BLOCK", 200)
+    monkeypatch.setattr(matmul, "SCORES_PER_BLOCK", 200)
     rng = np.random.default_rng(1)
     arrays = [
         rng.standard_normal((2, rows, heads, 16), np.float32) for rows, heads in ((23, 4), (37, 2), (37, 2))
@@ -91,7 +91,7 @@ def test_attention_memory_does_not_grow_with_the_square():
 
     x = np.zeros((1, 1, 12000, 8), np.float32)
     tracemalloc.start()
-    products.attention({"causal": False}, x, x, x)
+    matmul.attention({"causal": False}, x, x, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6  # all the scores would be 576 MB

@@ -18,7 +18,7 @@ from oar_runtime.artifact.program import views
 from oar_runtime.devices.cpu import operations
 from oar_runtime.devices.cpu import quantized as on_cpu
 from tests.conftest import SMALL
-from tests.sim.driver import Card
+from tests.sim.driver import SimulatedGpu
 from tests.support import oracle
 from tests.support.checkpoints import random_tensor
 from tests.support.commands import assert_one_error, oar_build
@@ -163,7 +163,7 @@ def test_an_unknown_scheme_is_refused(checkpoint):
 def test_a_portable_fp8_build_is_refused_by_a_card_that_lacks_it(artifact, cuda):
     folder = artifact("glm-ocr", quantize="fp8", target=())
     assert np.isfinite(logits(folder, "cuda")).all()
-    cuda.reset(replace(Card(), architecture=86))
+    cuda.reset(replace(SimulatedGpu(), architecture=86))
     with pytest.raises(ArtifactError, match=r"fp8.*sm89.*sm86.*--quantize int8"):
         Engine.load(folder, "cuda")
 

@@ -81,7 +81,7 @@ def test_a_failing_call_is_a_finding(cuda, function, error, check):
     [(dict(driver=12080), "driver", "driver 580"), (dict(architecture=75), "card", "sm80")],
 )
 def test_an_old_driver_or_card(cuda, card, check, remedy):
-    vars(cuda.card).update(card)
+    vars(cuda.gpu).update(card)
     checks, amiss = doctor()
     assert amiss == {check: "failed"} and remedy in checks[check]["remedy"]
     assert checks["kernels"]["status"] == "skipped"
@@ -93,7 +93,7 @@ def test_the_card_settles_which_tensorrt_to_install(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
     checks, amiss = doctor()
     assert amiss == {"tensorrt-rtx": "failed"} and "install 'tensorrt-rtx" in checks["tensorrt-rtx"]["remedy"]
-    cuda.card.architecture = 90
+    cuda.gpu.architecture = 90
     checks, amiss = doctor()
     assert amiss == {"tensorrt": "failed"} and "install 'tensorrt-cu13" in checks["tensorrt"]["remedy"]
     monkeypatch.setitem(sys.modules, "tensorrt", stand_in.trt)

@@ -174,7 +174,7 @@ def test_admitted_requests_allocate_nothing(artifact, cuda):
 def test_the_automatic_count_fits_the_free_memory(artifact, cuda):
     folder = artifact("glm-ocr")
     lane = 1024 * 4 * 2 * 2 * 32 * 4  # rows, layers with the draft's, keys and values, heads, channels, bytes
-    cuda.card = dataclasses.replace(cuda.card, memory=Artifact.open(folder).device_memory.total + 9 * lane)
+    cuda.gpu = dataclasses.replace(cuda.gpu, memory=Artifact.open(folder).device_memory.total + 9 * lane)
     with Engine.load(folder, "cuda") as engine:
         assert engine.lanes == 5
     with pytest.raises(DeviceError, match=r"16 lanes need.*Lower --lanes"):

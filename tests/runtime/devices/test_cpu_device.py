@@ -9,8 +9,7 @@ from threadpoolctl import threadpool_limits
 from oar_plugins import Attention
 from oar_runtime import Engine
 from oar_runtime.artifact.network import Network
-from oar_runtime.devices.cpu import matmul as products
-from oar_runtime.devices.cpu import operations, threads
+from oar_runtime.devices.cpu import matmul, operations, threads
 from oar_runtime.devices.cpu.device import CpuDevice
 from oar_runtime.devices.cpu.interpreter import Interpreter
 from tests.support.commands import python
@@ -92,7 +91,7 @@ def test_an_error_on_any_thread_reaches_the_caller(thread_count, failing):
 )
 def test_products_of_every_shape(rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs)
-    ours = products.matmul({"transpose": [False, True]}, x, weight)
+    ours = matmul.matmul({"transpose": [False, True]}, x, weight)
     assert ours.dtype == np.float32
     np.testing.assert_allclose(ours, x.astype(float) @ weight.T, atol=2e-5 * inputs**0.5)
 
@@ -104,7 +103,7 @@ def test_attention_survives_scores_whose_exponentials_do_not_fit(offset):
     weights = np.exp(queries.astype(float) @ keys.mT)
     expected = weights @ values / weights.sum(-1, keepdims=True)
     np.testing.assert_allclose(
-        products.attention({"causal": False}, queries, keys, values), expected, atol=2e-4
+        matmul.attention({"causal": False}, queries, keys, values), expected, atol=2e-4
     )
 
 

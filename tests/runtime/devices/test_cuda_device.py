@@ -14,7 +14,7 @@ import tensorrt_rtx
 from oar_builder.build import Settings, build
 from oar_runtime import ArtifactError, DeviceError, Engine, InputError
 from oar_runtime.artifact import Artifact
-from oar_runtime.devices.cuda.driver import Gpu, find_card
+from oar_runtime.devices.cuda.driver import Gpu, find_gpu
 from tests.conftest import SMALL
 from tests.sim import tensorrt as stand_in
 from tests.support.commands import oar_build
@@ -71,7 +71,7 @@ def test_auto_also_waits_once_in_eight_when_drafts_do_not_pay(artifact, name, cu
 
 @pytest.mark.parametrize("size", [8, Gpu.STAGING_BYTES + 1])
 def test_an_array_may_change_as_soon_as_it_is_uploaded(cuda, size):
-    with closing(Gpu(find_card(0))) as gpu, gpu.active():
+    with closing(Gpu(find_gpu(0))) as gpu, gpu.active():
         address, ones = gpu.allocate(size).address, np.ones(size, np.uint8)
         gpu.upload(address, ones)
         ones[:] = 0
@@ -105,16 +105,6 @@ def test_a_failed_capture_falls_back_to_eager_with_a_warning(
     with Engine.load(folder, "cuda") as engine:
         assert read(engine) == expected
     assert "without a CUDA graph" in caplog.text
-
-
-def test_a_graph_is_dropped_with_its_storage_and_captured_again(folder, expected, cuda):
-    with Engine.load(folder, "cuda") as engine:
-        graphs = cuda.leaks()["executable"]
-        with engine._device.active():
-            engine._device.replace("logits")
-        assert cuda.leaks()["executable"] == 3 < graphs  # only the drafts and the self-test do not use it
-        assert read(engine) == expected
-        assert cuda.leaks()["executable"] == 5
 
 
 def test_the_runtime_cache_is_kept_between_runs_and_may_be_damaged(folder, cuda, tmp_path, monkeypatch):
@@ -168,7 +158,7 @@ def test_a_fatal_error_is_reported_and_closing_still_works(folder, cuda, functio
                 read(engine)
 
 
-def test_an_engine_that_is_dropped_frees_the_card(folder, cuda):
+def test_an_engine_that_is_dropped_frees_the_gpu(folder, cuda):
     read(Engine.load(folder, "cuda"))
     gc.collect()
     assert not cuda.leaks()
@@ -192,7 +182,7 @@ def test_auto_takes_the_gpu_and_a_missing_ordinal_is_named(folder, cuda):
 
 
 @pytest.mark.parametrize(
-    ("card", "message"),
+    ("changes", "message"),
     [
         (dict(architecture=86), r"built for sm89.*\(sm86\).*oar-build rebuild \S+ --target sm86`"),
         (dict(architecture=90), r"built for sm89.*\(sm90\).*oar-build rebuild \S+ --backend tensorrt`"),
@@ -201,8 +191,8 @@ def test_auto_takes_the_gpu_and_a_missing_ordinal_is_named(folder, cuda):
         (dict(memory=10**6), r"needs 0.0\d GB.*has 0.00 GB free.*--max-context"),
     ],
 )
-def test_an_unsuitable_card_is_refused_before_loading(folder, cuda, card, message):
-    cuda.card = dataclasses.replace(cuda.card, **card)
+def test_an_unsuitable_gpu_is_refused_before_loading(folder, cuda, changes, message):
+    cuda.gpu = dataclasses.replace(cuda.gpu, **changes)
     with pytest.raises((ArtifactError, DeviceError), match=message):
         Engine.load(folder)
     assert cuda.calls["cuMemAlloc"] == cuda.calls["deserialize_cuda_engine"] == 0
@@ -221,22 +211,22 @@ def test_another_tensorrt_version_is_refused_and_the_printed_command_mends_it(fo
 
 
 def test_tensorrts_own_refusal_is_passed_on(folder, cuda, tmp_path, monkeypatch):
-    cuda.card.architecture = 90
+    cuda.gpu.architecture = 90
     monkeypatch.setattr(
         stand_in.Runtime, "refusal", int(tensorrt_rtx.EngineInvalidityDiagnostics.UNSUPPORTED_CC)
     )
     with pytest.raises(
-        ArtifactError, match=r"default cards.*sm90.*UNSUPPORTED_CC.*rebuild \S+ --backend tensorrt"
+        ArtifactError, match=r"default GPUs.*sm90.*UNSUPPORTED_CC.*rebuild \S+ --backend tensorrt"
     ):
         Engine.load(altered(folder, tmp_path, targets=[]))
     assert cuda.calls["deserialize_cuda_engine"] == 0
 
 
-def test_a_later_card_takes_the_ptx_if_its_driver_can(folder, expected, cuda, tmp_path):
-    portable, cuda.card.architecture = altered(folder, tmp_path, targets=[]), 130
+def test_a_later_gpu_takes_the_ptx_if_its_driver_can(folder, expected, cuda, tmp_path):
+    portable, cuda.gpu.architecture = altered(folder, tmp_path, targets=[]), 130
     with Engine.load(portable) as engine:
         assert read(engine) == expected
-    newer = altered(portable, tmp_path / "newer", cuda=cuda.card.driver + 10)
+    newer = altered(portable, tmp_path / "newer", cuda=cuda.gpu.driver + 10)
     with pytest.raises(ArtifactError, match=r"no kernels for.*sm130.*newer than the driver"):
         Engine.load(newer)
 
@@ -245,7 +235,7 @@ def test_classic_tensorrt_builds_and_runs_without_rtxs_members(
     checkpoint, expected, cuda, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "tensorrt", stand_in.classic_module())
-    cuda.card.architecture = 90
+    cuda.gpu.architecture = 90
     settings = Settings(str(checkpoint("glm-ocr")), output=tmp_path / "classic", backend="tensorrt", **SMALL)
     with pytest.raises(InputError, match="can only build for this machine"):
         build(settings)

@@ -107,5 +107,5 @@ def test_wrong_float32_products_are_refused_and_rounded_ones_reported(artifact, 
         Engine.load(artifact("glm-ocr"), "cuda").close()
         assert ("TF32" in caplog.text) == warns
     factor = 1.1
-    with pytest.raises(DeviceError, match="float32 products are wrong"):
+    with pytest.raises(DeviceError, match="float32 matmuls are wrong"):
         Engine.load(artifact("glm-ocr"), "cuda")

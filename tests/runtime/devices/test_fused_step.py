@@ -183,7 +183,7 @@ def test_a_request_that_loses_its_cache_goes_on_with_the_same_bits(artifact, cud
 def test_a_step_runs_no_engine_and_overlaps_its_launches_from_sm90_on(
     artifact, cuda, architecture, overlapping
 ):
-    cuda.card.architecture = architecture
+    cuda.gpu.architecture = architecture
     built = artifact("glm-ocr", dtype="bf16", **{"target": ()} if overlapping else {})
     with Engine.load(built, "cuda", kernels="fused", graph=False) as engine, engine._device.active():
         cuda.calls.clear(), cuda.launched.clear()
@@ -264,7 +264,7 @@ def test_the_verdict_is_remembered_for_each_card_and_a_damaged_one_is_made_again
     for damage in (b'{"name": "fus', b'{"name": "other", "reason": ""}', b"[]"):
         verdict.write_bytes(damage)
         assert compares()
-    cuda.card.driver += 10
+    cuda.gpu.driver += 10
     assert compares() and not caplog.records
 
 
@@ -297,7 +297,7 @@ def test_doctor_and_bench_say_which_steps_ran_and_why(glm, cuda, tmp_path, monke
     assert f"{report['kernels']}, since {report['kernels_reason']}" == found["detail"]
     assert "Kernels: tensorrt, since they were asked for." in oar_run(*bench, "--kernels", "tensorrt").stdout
 
-    cuda.card.name, cuda.microseconds["matmul"] = "Another GPU", 9
+    cuda.gpu.name, cuda.microseconds["matmul"] = "Another GPU", 9
     assert (found := finding())["status"] == "warning" and "slower" in found["detail"]
 
 
@@ -310,6 +310,6 @@ def test_fused_is_refused_where_it_cannot_run(artifact, glm, cuda):
     assert_one_error(
         oar_run("ocr", page, "--engine", glm, "--device", "cpu", "--kernels", "fused"), "only on a GPU"
     )
-    cuda.card = None
+    cuda.gpu = None
     with pytest.raises(DeviceError, match="Cannot use CUDA"):
         Engine.load(glm, kernels="fused")

@@ -6,7 +6,7 @@ import tensorrt_rtx
 from oar_runtime import DeviceError, Engine
 from oar_runtime.artifact import Artifact
 from tests.sim import tensorrt as stand_in
-from tests.sim.driver import ALLOCATING, Card
+from tests.sim.driver import ALLOCATING, SimulatedGpu
 from tests.support.commands import assert_one_error, oar_run
 from tests.support.oracle import noise_image
 from tests.support.pp_doclayout import write_detector
@@ -59,7 +59,7 @@ def test_while_loading(folder, cuda, caplog, every, for_good):
 
     outcomes = set()
     for index in points(requests, every):
-        cuda.reset(Card())
+        cuda.reset(SimulatedGpu())
         caplog.clear()
         starve(cuda, index, for_good)
         try:
@@ -136,7 +136,7 @@ def test_while_a_detector_loads_and_runs(folder, detector, cuda, caplog, every):
 
 def test_a_card_with_room_for_the_model_alone(folder, detector, cuda, tmp_path):
     IMAGE.save(tmp_path / "page.png")
-    cuda.card.memory = Artifact.open(folder).device_memory.total + 1000
+    cuda.gpu.memory = Artifact.open(folder).device_memory.total + 1000
     command = ["parse", tmp_path / "page.png", "--engine", folder, "--max-new-tokens=2"]
     assert_one_error(oar_run(*command, "--layout", detector), "GB free", "--layout none")
     assert oar_run(*command, "--layout=none").exit_code == 0

@@ -10,19 +10,21 @@ from oar_plugins.dtypes import DTYPES
 from ...artifact import Artifact
 from ...artifact.program import POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
-from ..base import MOST_LANES, Device
+from ..base import MAX_LANES, Device
 from .interpreter import Interpreter, widen, working_type
 from .quantized import with_float_weights
 
 
 class CpuDevice(Device):
+    """Runs programs at once, in float32. With `rounding`, results are rounded wherever a GPU rounds them."""
+
     name = "cpu"
     queue_depth = 1
 
     def __init__(self, artifact: Artifact, *, rounding: bool = False, lanes: int | None = 1) -> None:
         super().__init__(artifact)
-        self.plan_lanes(lanes or MOST_LANES)  # cache pages that are never written take no memory
-        self.least_sharing = 2 if lanes else 3  # here a shared step costs between two and three plain ones
+        self.plan_lanes(lanes or MAX_LANES)  # KV cache pages that are never written take no memory
+        self.min_batch_size = 2 if lanes else 3  # here a batched step costs between two and three plain ones
         self._rounding = rounding
         self._interpreters: dict[str, Interpreter] = {}
         self._plans: dict[str, list[Callable[[], None]]] = {}  # of static programs, whose views never move

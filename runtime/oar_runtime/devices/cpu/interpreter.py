@@ -21,10 +21,12 @@ _POINTWISE: dict[str, Mapping[str, Callable[..., object]]] = {
 
 
 def working_type(dtype: str) -> np.dtype:
+    """The NumPy type in which a declared type is computed."""
     return DTYPES["fp32" if dtype in FLOATS else dtype]
 
 
 def widen(array: np.ndarray) -> np.ndarray:
+    """Converts a 16-bit float array to float32, and returns any other as it is."""
     if array.dtype not in _NARROW:
         return array
     return by_rows(lambda x, out: np.copyto(out, x), np.empty_like(array, np.float32), array)
@@ -38,7 +40,7 @@ class _Instruction(NamedTuple):
 
 
 class Interpreter:
-    """Floats are float32. With `rounding`, each layer's result is rounded to the type that it declares."""
+    """Runs a network in float32. With `rounding`, each layer's result is rounded to its declared type."""
 
     def __init__(self, network: Network, *, rounding: bool = False) -> None:
         self.network = network

@@ -1,4 +1,4 @@
-"""Matrix products and attention, where the cpu device spends its time."""
+"""Matmul and attention, where the cpu device spends its time."""
 
 import numpy as np
 
@@ -7,25 +7,21 @@ from . import threads
 
 FEW_ROWS = 4  # up to here, reading a block of weights once a row beats BLAS's repacking of all of them
 WEIGHTS_PER_BLOCK = 2**15  # such a block stays in the core's own cache
-SHARED_PRODUCT = 2**25  # multiplications from which our threads share a product, in place of BLAS's
+MIN_THREADED_SIZE = 2**25  # multiplications from which our threads share a matmul, in place of BLAS's
 SCORES_PER_BLOCK = 2**21  # a thread holds at most this many attention scores, however long the sequence
 ROWS_PER_BLOCK = 256
 SAFE_SUMS = (1e-18, 1e18)  # sums of exponentials well inside float32's range
 
 
 def matmul(node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    transpose_a, transpose_b = node["transpose"]
-    return product(a.mT if transpose_a else a, b.mT if transpose_b else b)
-
-
-def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    a, b = (x.mT if transposed else x for x, transposed in zip((a, b), node["transpose"], strict=True))
     if a.ndim != 2 or b.ndim != 2 or len(a) == 1:
         return a @ b
     if len(a) <= FEW_ROWS and b.size >= 8 * WEIGHTS_PER_BLOCK and b.flags.f_contiguous:
         return _few_rows(np.ascontiguousarray(a), b.T)
-    if len(a) <= 64 or len(a) * b.size < SHARED_PRODUCT:
+    if len(a) <= 64 or len(a) * b.size < MIN_THREADED_SIZE:
         return a @ b
-    # BLAS's threads spin for a while after a product, which would slow ours in the layers that follow.
+    # BLAS's threads spin for a while after a matmul, which would slow ours in the layers that follow.
     result = np.empty((len(a), b.shape[1]), np.float32)
     shares = threads.spans(max(result.shape), -(-max(result.shape) // threads.count()))
     if len(a) >= b.shape[1]:
@@ -36,7 +32,7 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _few_rows(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """[row, in] by [out, in], as one matrix-vector product for each row and each block of the weight."""
+    """[row, in] by [out, in], as one GEMV for each row and each block of the weight."""
     (outputs, inputs), rows = weight.shape, len(x)
     size = max(8, WEIGHTS_PER_BLOCK // inputs // 8 * 8)
     count, rest = divmod(outputs, size)
@@ -51,7 +47,7 @@ def _few_rows(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
 def attention(
     node: Node, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, mask: np.ndarray | None = None
 ) -> np.ndarray:
-    """[batch, head, row, channel], with no scale. Causal rows are aligned with the last keys."""
+    """Unscaled attention over [batch, head, row, channel]. Causal rows are aligned with the last keys."""
     batches, heads, rows, _ = queries.shape
     length, group = keys.shape[2], heads // keys.shape[1]
     block = max(1, min(rows, SCORES_PER_BLOCK // length, ROWS_PER_BLOCK))

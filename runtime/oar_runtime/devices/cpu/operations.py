@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...artifact.network import Node
-from . import matmul as products
-from . import spatial
+from . import matmul, spatial
 from .quantized import dequantize
 from .threads import by_rows
 
@@ -140,13 +139,13 @@ def normalization(node: Node, x: np.ndarray, scale: np.ndarray, bias: np.ndarray
 
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "activation": activation,
-    "attention": products.attention,
+    "attention": matmul.attention,
     "concatenation": lambda node, *parts: np.concatenate(parts, node["axis"]),
     "convolution": spatial.convolution,
     "dequantize": dequantize,
     "gather": gather,
     "grid_sample": spatial.grid_sample,
-    "matmul": products.matmul,
+    "matmul": matmul.matmul,
     "max_pool": spatial.max_pool,
     "normalization": normalization,
     "reduce": reduce,

@@ -1,4 +1,4 @@
-"""8-bit weights. A GPU widens them inside each product; here that is done once, when they are first used."""
+"""8-bit weights. A GPU widens them inside each matmul; here that is done once, when they are first used."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from ...artifact.program import RunEngine
 
 
 def dequantize(node: Node, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Stored a channel at a time, as the other weights are, which is what our products are fastest on."""
+    """Codes times scales, stored a channel at a time as other weights are, on which our matmuls are fastest."""
     shape = [-1 if axis == node["axis"] else 1 for axis in range(codes.ndim)]
     values = np.asfortranarray(codes).astype(np.float32)
     values *= scales.astype(np.float32).reshape(shape)

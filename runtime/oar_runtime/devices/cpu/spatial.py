@@ -15,7 +15,7 @@ def convolution(node: Node, x: np.ndarray, kernel: np.ndarray, bias: np.ndarray)
     groups, size = node["groups"], kernel.shape[2:]
     windows = _windows(node, x, size, 0)
     batch, channels, _, _, rows, columns = windows.shape
-    if groups == channels == len(kernel):  # one filter a channel: too thin to be worth a matrix product
+    if groups == channels == len(kernel):  # one filter a channel: too thin to be worth a matmul
         result = np.zeros((batch, channels, rows, columns), np.float32)
         for i, j in np.ndindex(size):
             result += windows[:, :, i, j] * kernel[:, :, i, j, None]
@@ -48,7 +48,7 @@ def resize(node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def grid_sample(node: Node, x: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    """Bilinear. The map's outer edges lie at -1 and 1, and beyond them it is zero."""
+    """Samples bilinearly. The map's outer edges lie at -1 and 1, and beyond them it is zero."""
     batch, _, rows, columns = x.shape
     pixels, image = x.transpose(0, 2, 3, 1), np.arange(batch)[:, None, None]
     neighbours = itertools.product(_neighbours(grid[..., 1], rows), _neighbours(grid[..., 0], columns))

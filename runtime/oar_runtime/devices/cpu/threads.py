@@ -1,4 +1,4 @@
-"""Shares large operations among cores, as NumPy itself does only for matrix products.
+"""Shares large operations among cores, as NumPy itself does only for matmuls.
 
 We take as many threads as NumPy's BLAS has, so OMP_NUM_THREADS and threadpoolctl govern both.
 """
@@ -26,21 +26,22 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-class _Team:
+class _Workers:
     """One operation at a time has the threads, since BLAS's thread count belongs to the whole process."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(os.cpu_count(), "oar-cpu")
 
 
-_team = functools.cache(_Team)
+_workers = functools.cache(_Workers)
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=_team.cache_clear)
+    os.register_at_fork(after_in_child=_workers.cache_clear)
 
 
 def count() -> int:
-    with _team().turn:
+    """The number of threads that an operation may use."""
+    with _workers().lock:
         libraries = _blas().lib_controllers if _blas() else []
         return min((library.get_num_threads() or 1 for library in libraries), default=1)
 
@@ -52,13 +53,13 @@ def spread(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
         for part in left:
             work(part)
         return
-    team = _team()
+    workers = _workers()
     # Before any helper starts: threadpoolctl lets only the first thread that set a shared count restore it.
-    with team.turn, _blas().limit(limits=1):
+    with workers.lock, _blas().limit(limits=1):
         helpers = []
         try:
             for _ in range(threads - 1):  # the context carries np.errstate
-                helpers.append(team.pool.submit(contextvars.copy_context().run, _help, work, left))
+                helpers.append(workers.pool.submit(contextvars.copy_context().run, _help, work, left))
             for part in left:
                 work(part)
         finally:

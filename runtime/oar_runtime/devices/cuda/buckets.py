@@ -13,7 +13,7 @@ LATER_CHUNKS = 4  # whole chunks after the first; a page's image rows fill about
 
 
 def profiles(artifact: Artifact, program: Program) -> dict[str, list[int]]:
-    """The least, usual and most rows of each dim that sets the size of an engine's input."""
+    """The min, opt and max rows of each dim that sets the size of an engine's input."""
     engines = {step.engine for step in program.steps if isinstance(step, RunEngine)}
     inputs = (node for engine in engines for node in artifact.network(engine).inputs)
     return {node["rows"]: node["profile"] for node in inputs if "profile" in node}
@@ -31,9 +31,9 @@ def buckets(program: Program, profile: dict[str, list[int]]) -> list[Dims]:
         return [{"items": count} for count in range(1, profile["items"][2] + 1)]
     # A kernel between engines leaves the rows of padding unwritten, so such a prefill is never padded.
     if profile.keys() == {"rows", "past"} and all(isinstance(step, RunEngine) for step in program.steps):
-        chunk, most_past = profile["rows"][2], profile["past"][2]
+        chunk, max_past = profile["rows"][2], profile["past"][2]
         first = sorted({-(-chunk * eighths // 128) * 16 for eighths in FIRST_CHUNK_EIGHTHS})
-        later = range(chunk, min(LATER_CHUNKS * chunk, most_past - chunk) + 1, chunk)
+        later = range(chunk, min(LATER_CHUNKS * chunk, max_past - chunk) + 1, chunk)
         sizes = [(rows, 0) for rows in first] + [(chunk, past) for past in later]
         return [{"rows": rows, "past": past} for rows, past in sizes]
     return []

@@ -10,11 +10,11 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact, aligned
-from ...artifact.program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View, views
+from ...artifact.program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
-from ..base import MOST_LANES, Device
+from ..base import MAX_LANES, Device
 from . import buckets, suitability
-from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_card
+from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_gpu
 from .float32 import check_float32
 from .kernel_choice import choose_kernels
 from .ranges import named_range
@@ -22,11 +22,11 @@ from .tensorrt import Context, Plans
 
 log = logging.getLogger("oar")
 
-MIN_OVERLAP = 90  # the first architecture with programmatic dependent launch
+MIN_PDL_ARCHITECTURE = 90  # the first architecture with programmatic dependent launch
 
 
 class CudaDevice(Device):
-    """Everything is allocated, compiled and captured at load, so that a request allocates nothing."""
+    """Runs programs on a GPU. Buffers are allocated and graphs captured at load, so a request allocates nothing."""
 
     queue_depth = 8
 
@@ -42,21 +42,19 @@ class CudaDevice(Device):
         super().__init__(artifact)
         self.name = f"cuda:{ordinal}"
         self._advice = None if "max_context" in artifact.manifest.limits else LESS_FOR_DETECTOR
-        card = find_card(ordinal)
-        suitability.check_card(artifact, card)
-        self._plans = Plans(artifact, card)
+        info = find_gpu(ordinal)
+        suitability.check_gpu(artifact, info)
+        self._plans = Plans(artifact, info)
         self._places: dict[str, tuple[Allocation, int]] = {}  # by buffer or weight, with the byte offset
-        self._architecture = suitability.best_cubin(artifact.manifest.kernel_targets, card)
+        self._architecture = suitability.best_cubin(artifact.manifest.kernel_targets, info)
         self._steps: dict[str, tuple[Step, ...]] = {}  # the list that each program runs
         self._functions: dict[str, Any] = {}
         self._contexts: dict[tuple[str, int, bool], Context] = {}  # by program, step, and whether for buckets
         self._buckets: dict[str, list[Dims]] = {}  # by program
         self._graphs: dict[str, Graph] = {}
         self._ranges = {name: named_range(name) for name in self.programs}
-        self._static = [name for name, program in self.programs.items() if program.static]
         self._graph = graph
-        self._graphed: set[str] = set()
-        self.gpu = Gpu(card)
+        self.gpu = Gpu(info)
         try:
             with self.active():
                 self._load(lanes, kernels)
@@ -84,14 +82,11 @@ class CudaDevice(Device):
         return data.view(DTYPES[spec.dtype]).reshape(rows, *spec.shape[1:])
 
     def run(self, program: str, **dims: int) -> None:
-        graph = self._graphs.get(program)
         with self._ranges[program]:
-            if graph and graph.executable:
+            if graph := self._graphs.get(program):
                 self.gpu.replay(graph)
                 return
             self._enqueue(program, dims)
-        if program in self._graphed:  # that run was the warm-up which TensorRT needs before a capture
-            self._capture(program)
 
     def run_steps(self, program: str, index: int, steps: Iterable[Step]) -> None:
         """Runs a static program's step `index`, or the fused steps in its place, with no graph and no overlap."""
@@ -113,44 +108,36 @@ class CudaDevice(Device):
             if self._steps.get(name) is not steps:
                 self._prepare(name, steps)
 
-    def replace(self, buffer: str) -> None:
-        """Gives a buffer new, zeroed storage. Graphs that used the old are dropped, and captured again."""
-        self.wait()
-        old, _ = self._places[buffer]
-        self._allocate(buffer)
-        old.free()
-
     def close(self) -> None:
         with suppress(CudaError), self.active():
             with suppress(CudaError):
                 self.wait()
                 self._plans.save_cache()
             for graph in self._graphs.values():
-                if graph.executable:
-                    with suppress(CudaError):
-                        graph.drop()
+                with suppress(CudaError):  # before the engines that it captured
+                    graph.drop()
             self._plans.close()
         self.gpu.close()
 
     def _load(self, lanes: int | None, kernels: str) -> None:
         artifact, gpu = self.artifact, self.gpu
-        suitability.check_memory(artifact, gpu.card, gpu.free_memory())
+        suitability.check_memory(artifact, gpu.info, gpu.free_memory())
         self._fit_lanes(lanes)
         self._specs = artifact.specs | self.buffers
         self._scratch = gpu.allocate(aligned(max(self._plans.load(), 1)))
         # An input with no rows would otherwise lie at an output's address, which TensorRT forbids.
         self._empty = gpu.allocate(ALIGNMENT)
         for buffer in self.buffers:
-            self._allocate(buffer)
+            self._places[buffer] = gpu.allocate(self.buffers[buffer].nbytes), 0
         weights, offset = gpu.allocate(artifact.device_memory.weights), 0
         for name, tensor in artifact.weights.items():
             self._places[name] = weights, offset
             gpu.upload(weights.address + offset, tensor.map())
             offset += aligned(tensor.spec.nbytes)
 
-        # Without graphs the host's launches decide the times, so such a verdict must not bind later loads.
-        verdict = self._plans.cache_file.with_suffix(".json")
-        self.kernels = choose_kernels(self, kernels, verdict, remember=self._graph)
+        # Without graphs the host's launches decide the times, so such a choice must not bind later loads.
+        choice_file = self._plans.cache_file.with_suffix(".json")
+        self.kernels = choose_kernels(self, kernels, choice_file, remember=self._graph)
         check_float32(self)
         for buffer in self.buffers:
             self.clear(buffer)
@@ -168,11 +155,11 @@ class CudaDevice(Device):
             elif isinstance(step, LaunchKernel) and step.kernel not in self._functions:
                 self._functions[step.kernel] = self._load_kernel(step)
         self._steps[name] = steps
-        if name not in self._static:
+        if not self.programs[name].static:
             return self._warm_up(name)
+        self.run(name)  # TensorRT needs a warm-up before a capture
         if self._graph:
-            self._graphed.add(name)
-        self.run(name)
+            self._capture(name)
 
     def _load_kernel(self, step: LaunchKernel) -> Any:
         steps = (each for program in self.programs.values() for each in program.steps + program.fused)
@@ -200,23 +187,18 @@ class CudaDevice(Device):
             self.run(name, **{**smallest, **dims, "end": dims.get("past", 0)})
 
     def _fit_lanes(self, wanted: int | None) -> None:
-        """Left to choose, it takes at most half of the memory that one lane would leave free."""
+        """Plans the lanes. Left to choose, it takes at most half of the memory that one lane would leave free."""
         alone = sum(spec.nbytes for spec in self.buffers.values())
         spare = self.gpu.free_memory() - self.artifact.device_memory.total
-        for lanes in [wanted] if wanted else range(MOST_LANES, 0, -1):
+        for lanes in [wanted] if wanted else range(MAX_LANES, 0, -1):
             self.plan_lanes(lanes)
             extra = sum(spec.nbytes for spec in self.buffers.values()) - alone
             if extra <= (spare if wanted else spare // 2):
                 return
         raise DeviceError(
-            f"{wanted} lanes need {extra / 1e9:.2f} GB more than one, and {self.gpu.card} has "
+            f"{wanted} lanes need {extra / 1e9:.2f} GB more than one, and {self.gpu.info} has "
             f"{spare / 1e9:.2f} GB to spare. Lower --lanes."
         )
-
-    def _allocate(self, buffer: str) -> None:
-        allocation = self.gpu.allocate(self.buffers[buffer].nbytes)
-        self.gpu.zero(allocation)
-        self._places[buffer] = allocation, 0
 
     def _address(self, view: View, dims: Dims) -> int:
         spec, span = self._specs[view.buffer], view.span(dims)
@@ -227,7 +209,7 @@ class CudaDevice(Device):
 
     def _enqueue(self, program: str, dims: Dims) -> None:
         in_bucket = any(bucket.items() <= dims.items() for bucket in self._buckets.get(program, ()))
-        can_overlap, previous_overlaps = (self._architecture or 0) >= MIN_OVERLAP, False
+        can_overlap, previous_overlaps = (self._architecture or 0) >= MIN_PDL_ARCHITECTURE, False
         for index, step in enumerate(self._steps[program]):
             overlaps = can_overlap and isinstance(step, LaunchKernel) and step.overlaps
             self._enqueue_step(step, dims, (program, index, in_bucket), overlaps and previous_overlaps)
@@ -257,7 +239,6 @@ class CudaDevice(Device):
 
     def _capture(self, program: str) -> None:
         steps = self._steps[program]
-        storage = {self._places[view.buffer][0] for step in steps for view in views(step)} | {self._scratch}
         contexts = [
             self._contexts[program, i, False] for i, step in enumerate(steps) if isinstance(step, RunEngine)
         ]
@@ -265,9 +246,8 @@ class CudaDevice(Device):
         try:
             if not all(context.capturable(int(self.gpu.stream)) for context in contexts):
                 raise DeviceError("TensorRT says that one of its engines cannot be captured.")
-            self._graphs[program] = self.gpu.capture(lambda: self._enqueue(program, {}), list(storage))
+            self._graphs[program] = self.gpu.capture(lambda: self._enqueue(program, {}))
         except DeviceError as error:
-            self._graphed.discard(program)
             reason = error.summary if isinstance(error, CudaError) else str(error)
             if isinstance(error, OutOfMemoryError):
                 reason += f". {self._advice or error.advice}"

@@ -23,12 +23,16 @@ RESTART = "Load the engine again in a new process; if it recurs, run `oar-run do
 
 
 class NoGpuError(DeviceError):
+    """There is no driver or no GPU, so `auto` may fall back to the CPU."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"Cannot use CUDA: {reason}. Run `oar-run doctor`, or run with --device cpu.")
         self.reason = reason
 
 
 class CudaError(DeviceError):
+    """A driver call failed."""
+
     def __init__(self, summary: str, advice: str = RESTART) -> None:
         super().__init__(summary, advice)
         self.summary, self.advice = summary, advice
@@ -38,7 +42,7 @@ class CudaError(DeviceError):
 
 
 class OutOfMemoryError(CudaError):
-    """From the driver or from TensorRT. It does the context no harm, so a later attempt may succeed."""
+    """The driver or TensorRT ran out of memory. The context is unharmed, so a later attempt may succeed."""
 
     def __init__(self, summary: str, advice: str = LESS_MEMORY) -> None:
         super().__init__(summary, advice)
@@ -55,6 +59,7 @@ def check(function: str, status: Any) -> None:
 
 
 def call(function: str, *arguments: Any) -> Any:
+    """Calls the named driver function, checks its status, and returns its results."""
     status, *values = getattr(cu, function)(*arguments)
     check(function, status)
     return values[0] if len(values) == 1 else values
@@ -65,7 +70,9 @@ def cuda_version(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
+    """What the driver reports of one GPU."""
+
     ordinal: int
     name: str
     architecture: int  # 89 is compute capability 8.9
@@ -75,7 +82,8 @@ class Card:
         return f"{self.name} (sm{self.architecture})"
 
 
-def find_card(ordinal: int) -> Card:
+def find_gpu(ordinal: int) -> GpuInfo:
+    """Initialises the driver and describes the GPU with this number. Raises NoGpuError if there is none."""
     try:
         call("cuInit", 0)
         count = call("cuDeviceGetCount")
@@ -93,47 +101,42 @@ def find_card(ordinal: int) -> Card:
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
     )
     name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
-    return Card(ordinal, name, 10 * major + minor, call("cuDriverGetVersion"))
+    return GpuInfo(ordinal, name, 10 * major + minor, call("cuDriverGetVersion"))
 
 
 class Allocation:
-    """Device memory. Freeing it first drops the graphs that captured its address."""
+    """A block of device memory."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = int(call("cuMemAlloc", max(size, 1)))
-        self.graphs: set[Graph] = set()
 
     def free(self) -> None:
         if self.address:
-            for graph in list(self.graphs):
-                graph.drop()
             address, self.address = self.address, 0
             call("cuMemFree", address)
 
 
 class Graph:
-    def __init__(self, executable: Any, storage: Sequence[Allocation]) -> None:
+    """An instantiated CUDA graph."""
+
+    def __init__(self, executable: Any) -> None:
         self.executable = executable
-        self._storage = storage
-        for allocation in storage:
-            allocation.graphs.add(self)
 
     def drop(self) -> None:
-        for allocation in self._storage:
-            allocation.graphs.discard(self)
-        executable, self.executable = self.executable, None
-        call("cuGraphExecDestroy", executable)
+        if self.executable:
+            executable, self.executable = self.executable, None
+            call("cuGraphExecDestroy", executable)
 
 
 class Gpu:
-    """One card's primary context, and one stream on which all of our work runs in order."""
+    """One GPU's primary context, and one stream on which all of our work runs in order."""
 
     STAGING_BYTES = 2**20
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self._device = call("cuDeviceGet", card.ordinal)
+    def __init__(self, info: GpuInfo) -> None:
+        self.info = info
+        self._device = call("cuDeviceGet", info.ordinal)
         self._context = call("cuDevicePrimaryCtxRetain", self._device)
         self._owned = ExitStack()
         self._staged = 0
@@ -158,7 +161,7 @@ class Gpu:
             call("cuCtxPopCurrent")
 
     def close(self) -> None:
-        """After a fatal error every call fails, but each is still made: the release is what resets the card."""
+        """Frees everything. After a fatal error each call fails, but is still made: the release resets the GPU."""
         with suppress(CudaError), self.active():
             self._owned.close()
         with suppress(CudaError):
@@ -173,7 +176,7 @@ class Gpu:
         return allocation
 
     def load(self, image: bytes, name: str, shared_bytes: int = 0) -> Any:
-        """`shared_bytes` is the most dynamic shared memory that it will be launched with."""
+        """Loads a kernel, which may then be launched with up to `shared_bytes` of dynamic shared memory."""
         module = call("cuModuleLoadData", np.frombuffer(image, np.uint8).ctypes.data)
         self._owned.callback(call, "cuModuleUnload", module)
         function = call("cuModuleGetFunction", module, name.encode())
@@ -191,7 +194,7 @@ class Gpu:
         call("cuMemcpyDtoDAsync", target, source, size, self.stream)
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        """Small arrays go through page-locked memory, so that the host never waits for queued work.
+        """Copies an array to the GPU. Small ones go through page-locked memory, so that the host does not wait.
 
         It waits for the others: where a GPU can read any host memory, the driver need not copy them first.
         """
@@ -207,7 +210,7 @@ class Gpu:
             self.wait()
 
     def download(self, address: int, size: int) -> np.ndarray:
-        """Through page-locked memory. Uploads staged there are earlier in the stream, so they are safe."""
+        """Copies bytes to the host through page-locked memory. Uploads staged there are earlier in the stream."""
         data = np.empty(size, np.uint8)
         for at in range(0, size, self.STAGING_BYTES):
             part = self._staging[: size - at]
@@ -221,7 +224,7 @@ class Gpu:
         self._staged = 0
 
     def milliseconds(self, enqueue: Callable[[], None]) -> float:
-        """How long the card takes over what `enqueue` puts on the stream."""
+        """How long the GPU takes over what `enqueue` puts on the stream."""
         with ExitStack() as stack:
             events = []
             for _ in range(2):
@@ -233,7 +236,7 @@ class Gpu:
             self.wait()
             return float(call("cuEventElapsedTime", *events))
 
-    def capture(self, enqueue: Callable[[], None], storage: Sequence[Allocation]) -> Graph:
+    def capture(self, enqueue: Callable[[], None]) -> Graph:
         """Records what `enqueue` puts on the stream, without running it."""
         call("cuStreamBeginCapture", self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
@@ -244,7 +247,9 @@ class Gpu:
             raise
         recording = call("cuStreamEndCapture", self.stream)
         try:
-            return Graph(call("cuGraphInstantiate", recording, 0), storage)
+            graph = Graph(call("cuGraphInstantiate", recording, 0))
+            self._owned.callback(graph.drop)  # on closing, before the memory that it uses is freed
+            return graph
         finally:
             call("cuGraphDestroy", recording)
 

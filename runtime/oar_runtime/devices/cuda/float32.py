@@ -1,4 +1,4 @@
-"""The check, at load, that TensorRT's float32 products work on this GPU and are as exact as they should be."""
+"""The check, at load, that TensorRT's float32 matmuls work on this GPU and are as exact as they should be."""
 
 import logging
 
@@ -31,12 +31,12 @@ def check_float32(device: Device) -> None:
     error = np.abs(device.read(f"{SELF_TEST}.output") - expected).max() / np.abs(expected).max()
     if not error <= TF32_ERROR:
         raise DeviceError(
-            f"TensorRT's float32 products are wrong on {device.name}, by {error:.2g} of the largest result. "
+            f"TensorRT's float32 matmuls are wrong on {device.name}, by {error:.2g} of the largest result. "
             "Use --device cpu, and report this with the output of `oar-run doctor --json`."
         )
     if error > FLOAT32_ERROR and artifact.manifest.exact:
         log.warning(
-            "TensorRT rounds float32 products to TF32 on %s, so a near tie may give another token than on the "
+            "TensorRT rounds float32 matmuls to TF32 on %s, so a near tie may give another token than on the "
             "CPU. For true float32, use --device cpu.",
             device.name,
         )

@@ -1,4 +1,4 @@
-"""The choice between the fused steps and TensorRT's, made on the card and remembered."""
+"""The choice between the fused steps and TensorRT's, made on the GPU and remembered."""
 
 import json
 import logging
@@ -23,8 +23,8 @@ NOISE = 1.03  # times this close are equal
 TARGET_STEPS = ("decode", "verify_4", "verify", "lanes", "denoise")  # where a request spends its time
 
 
-def choose_kernels(device: "CudaDevice", wanted: str, verdict: Path, *, remember: bool) -> Kernels:
-    """Makes the device ready to run the steps that it chooses. `verdict` is the file that keeps `auto`'s choice."""
+def choose_kernels(device: "CudaDevice", wanted: str, choice_file: Path, *, remember: bool) -> Kernels:
+    """Chooses fused or TensorRT steps, and readies the device for them. `choice_file` keeps `auto`'s choice."""
     programs = device.programs.values()
     if not any(program.fused for program in programs):
         lack = next(filter(None, (each.unfused for each in programs)), "it was built before there were any")
@@ -34,24 +34,24 @@ def choose_kernels(device: "CudaDevice", wanted: str, verdict: Path, *, remember
     elif wanted != "auto":
         choice = Kernels(wanted, "they were asked for")
     else:
-        if not (known := _recall(verdict)):
-            known = _compare(device, verdict)
+        if not (known := _recall(choice_file)):
+            known = _compare(device, choice_file)
             if remember:
-                _remember(verdict, known)
+                _remember(choice_file, known)
         if (choice := known).name != "fused":
             log.warning(
-                "Decoding on TensorRT's steps: %s. To compare again, delete %s.", choice.reason, verdict
+                "Decoding on TensorRT's steps: %s. To compare again, delete %s.", choice.reason, choice_file
             )
     device.use_steps(fused=choice.name == "fused")
     return choice
 
 
-def _compare(device: "CudaDevice", verdict: Path) -> Kernels:
+def _compare(device: "CudaDevice", choice_file: Path) -> Kernels:
     device.use_steps(fused=False)
-    theirs = _times(device, Probe(device, KEYS))
+    baseline = _times(device, Probe(device, KEYS))
     try:
         device.use_steps(fused=True)
-        return _judge(device, Probe(device, KEYS), theirs)
+        return _judge(device, Probe(device, KEYS), baseline)
     except OutOfMemoryError:
         raise
     except CudaError as error:
@@ -59,7 +59,7 @@ def _compare(device: "CudaDevice", verdict: Path) -> Kernels:
         try:
             device.wait()
         except CudaError:  # CUDA lets no process use its context after a kernel's fault
-            _remember(verdict, choice)
+            _remember(choice_file, choice)
             advice = "Load the engine again in a new process, which will decode on TensorRT's steps."
             raise CudaError(f"The fused steps faulted on this GPU: {error.summary}", advice) from error
         return choice
@@ -69,7 +69,7 @@ def _times(device: "CudaDevice", probe: Probe) -> dict[str, float]:
     return {name: probe.milliseconds(name, REPEATS) for name in TARGET_STEPS if name in device.programs}
 
 
-def _judge(device: "CudaDevice", probe: Probe, theirs: dict[str, float]) -> Kernels:
+def _judge(device: "CudaDevice", probe: Probe, baseline: dict[str, float]) -> Kernels:
     def wrong(how: str) -> Kernels:
         return Kernels("tensorrt", f"the fused steps give wrong results ({how})")
 
@@ -87,26 +87,28 @@ def _judge(device: "CudaDevice", probe: Probe, theirs: dict[str, float]) -> Kern
     if len(first_rows) > 1:
         return wrong("a row's logits depend on the other rows")
 
-    ours = _times(device, probe)
-    times = {name: f"{name} takes {ours[name]:.3f} ms against TensorRT's {theirs[name]:.3f}" for name in ours}
-    for name in ours:
-        if ours[name] > NOISE * theirs[name]:
+    fused = _times(device, probe)
+    times = {
+        name: f"{name} takes {fused[name]:.3f} ms against TensorRT's {baseline[name]:.3f}" for name in fused
+    }
+    for name in fused:
+        if fused[name] > NOISE * baseline[name]:
             return Kernels("tensorrt", f"the fused steps are slower ({times[name]})")
     return Kernels(
         "fused", f"they agree with TensorRT's within {largest:.1%}, and {next(iter(times.values()))}"
     )
 
 
-def _recall(verdict: Path) -> Kernels | None:
+def _recall(choice_file: Path) -> Kernels | None:
     try:
-        choice = Kernels(**json.loads(verdict.read_bytes()))
+        choice = Kernels(**json.loads(choice_file.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
     return choice if choice.name in ("fused", "tensorrt") and isinstance(choice.reason, str) else None
 
 
-def _remember(verdict: Path, choice: Kernels) -> None:
+def _remember(choice_file: Path, choice: Kernels) -> None:
     try:
-        write_atomically(verdict, json.dumps(choice._asdict()).encode())
+        write_atomically(choice_file, json.dumps(choice._asdict()).encode())
     except OSError as error:
         log.warning("The choice of kernels was not kept (%s). Set OAR_HOME to a writable folder.", error)

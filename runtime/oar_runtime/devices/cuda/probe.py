@@ -14,12 +14,12 @@ from ...artifact.program import POOLS, STATES, TEMPORARY, LaunchKernel, RunEngin
 if TYPE_CHECKING:
     from .device import CudaDevice
 
-BEHIND, AHEAD = 32, 64  # the cache rows around the sequence's end that a program may write
-DRAFTS, ROWS_A_LANE = 15, 4
+BEHIND, AHEAD = 32, 64  # the KV cache rows around the sequence's end that a program may write
+DRAFTS, QUERIES_PER_LANE = 15, 4
 
 
 class Probe:
-    """Runs programs on one seeded sequence. In a shared step every lane has it, and reads the first lane's cache."""
+    """Runs programs on one seeded sequence. In a batch every lane has it, and reads the first lane's KV cache."""
 
     def __init__(self, device: "CudaDevice", keys: int) -> None:
         """The sequence has `keys` tokens, or as many as the context has room for."""
@@ -107,18 +107,15 @@ class Probe:
     def _begin(self, program: str) -> None:
         device, count = self._device, self._count
         first = next(step for step in device.programs[program].steps if isinstance(step, LaunchKernel)).plugin
-        shared = isinstance(first, OverLanes) and first.lanes > 1
-        prefix, lanes = ("lanes.", device.lanes) if shared else ("", 1)
+        batched = isinstance(first, OverLanes) and first.lanes > 1
+        prefix, lanes = ("lanes.", device.lanes) if batched else ("", 1)
 
         state = np.zeros(lanes, STATE)
         state["status"], state["passes"], state["head_drafts"] = Status.RUNNING, 1, DRAFTS + 1
         state["count"], state["limit"], state["draft_length"] = count, self._context, count - 1
-        state["drafts"] = max(1, min(first.rows // lanes, ROWS_A_LANE)) - 1 if shared else DRAFTS
-        state["seat"], state["start"], state["shared"] = (
-            range(lanes),
-            ROWS_A_LANE * np.arange(lanes),
-            shared * (count - 1),
-        )
+        state["drafts"] = max(1, min(first.rows // lanes, QUERIES_PER_LANE)) - 1 if batched else DRAFTS
+        state["seat"], state["start"] = range(lanes), QUERIES_PER_LANE * np.arange(lanes)
+        state["shared"] = count - 1 if batched else 0
         options = np.zeros(lanes, OPTIONS)
         options["top_p"] = options["repetition_penalty"] = options["denoising_steps"] = 1
         history = np.random.default_rng(0).integers(device.buffers["logits"].shape[1], size=self._context)

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 
 def named_range(name: str) -> AbstractContextManager[object]:
-    """Made once, and entered for each run. With no profiler attached, NVTX does nothing."""
+    """A range to make once and enter for each run. With no profiler attached, NVTX does nothing."""
     try:
         import nvtx
     except ImportError:

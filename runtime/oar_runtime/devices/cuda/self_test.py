@@ -1,4 +1,4 @@
-"""Our kernels on a card, with no model and no TensorRT: against their twins, and in a graph."""
+"""Tests our kernels on a GPU, with no model and no TensorRT: against their twins, and in a graph."""
 
 from dataclasses import replace
 
@@ -52,7 +52,7 @@ Arrays = dict[Param, np.ndarray]
 
 
 class SelfTest:
-    """Needs the card's context to be current. What it allocates goes when `gpu` is closed."""
+    """Runs one kernel of each kind. Needs the GPU's context to be current; closing `gpu` frees its memory."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -60,7 +60,7 @@ class SelfTest:
         self._memory = {buffer: gpu.allocate(array.nbytes) for buffer, array in self._start.items()}
         self._functions = {
             kernel: gpu.load(
-                nvrtc.compile_kernel(kernel.source(), gpu.card.architecture).cubin,
+                nvrtc.compile_kernel(kernel.source(), gpu.info.architecture).cubin,
                 kernel.name,
                 kernel.shared_bytes,
             )
@@ -68,7 +68,7 @@ class SelfTest:
         }
 
     def wrong_kernels(self) -> list[str]:
-        """Each starts from its twin's inputs, so that one fault does not spread to the kernels after it."""
+        """The kernels that differ from their twins. Each gets its twin's inputs, so a fault does not spread."""
         arrays = {buffer: array.copy() for buffer, array in self._start.items()}
         wrong = []
         for kernel in KERNELS:
@@ -88,7 +88,7 @@ class SelfTest:
         for _ in range(REPLAYS):
             self._launch(*KERNELS)
         eager = {buffer: self._read(buffer).tobytes() for buffer in self._memory}
-        graph = self._gpu.capture(lambda: self._launch(*KERNELS), list(self._memory.values()))
+        graph = self._gpu.capture(lambda: self._launch(*KERNELS))
         self._upload(self._start)
         for _ in range(REPLAYS):
             self._gpu.replay(graph)

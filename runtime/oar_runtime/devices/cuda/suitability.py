@@ -1,60 +1,57 @@
-"""Refuses, before anything is loaded, an artifact that does not suit this card, driver or TensorRT."""
+"""Refuses, before anything is loaded, an artifact that does not suit this GPU, driver or TensorRT."""
 
 from collections.abc import Sequence
 
 from ...artifact import Artifact
-from ...errors import ArtifactError, DeviceError
-from .driver import MIN_DRIVER, Card, OutOfMemoryError, cuda_version
+from ...errors import ArtifactError, DeviceError, install_command
+from .driver import MIN_DRIVER, GpuInfo, OutOfMemoryError, cuda_version
 
 RTX_TARGETS = (80, 86, 89, 120, 121)
 MIN_ARCHITECTURE = 80
 MIN_FP8 = 89
 
 
-def runs_on(built_for: int, card: int) -> bool:
-    """Machine code runs on its own architecture and on later ones of the same major number."""
-    return built_for // 10 == card // 10 and built_for <= card
+def best_cubin(targets: Sequence[int], gpu: GpuInfo) -> int | None:
+    """The newest target that the GPU runs: a cubin suits its own and later architectures of its major number."""
+    return max((sm for sm in targets if gpu.architecture // 10 * 10 <= sm <= gpu.architecture), default=None)
 
 
-def best_cubin(targets: Sequence[int], card: Card) -> int | None:
-    return max((target for target in targets if runs_on(target, card.architecture)), default=None)
-
-
-def command_for(artifact: Artifact, card: Card) -> str:
-    """The advice for an artifact that was built for other cards."""
-    if artifact.manifest.backend["name"] == "rtx" and card.architecture in RTX_TARGETS:
-        return f"Run {artifact.rebuild_advice('--target', f'sm{card.architecture}')}."
+def command_for(artifact: Artifact, gpu: GpuInfo) -> str:
+    """The advice for an artifact that was built for other GPUs."""
+    if artifact.manifest.backend["name"] == "rtx" and gpu.architecture in RTX_TARGETS:
+        return f"Run {artifact.rebuild_advice('--target', f'sm{gpu.architecture}')}."
     advice = artifact.rebuild_advice("--backend", "tensorrt")
-    return f"On this machine, install oar-trt's `tensorrt` extra and run {advice}."
+    return f"On this machine, run {install_command('tensorrt')} and {advice}."
 
 
-def check_card(artifact: Artifact, card: Card) -> None:
+def check_gpu(artifact: Artifact, gpu: GpuInfo) -> None:
+    """Raises unless the GPU and its driver can run the artifact."""
     manifest = artifact.manifest
-    if card.architecture < MIN_ARCHITECTURE:
+    if gpu.architecture < MIN_ARCHITECTURE:
         raise DeviceError(
-            f"{card} is too old: oar-trt needs sm{MIN_ARCHITECTURE} (Ampere) or later. "
-            "Use another card, or --device cpu."
+            f"{gpu} is too old: oar-trt needs sm{MIN_ARCHITECTURE} (Ampere) or later. "
+            "Use another GPU, or --device cpu."
         )
-    if card.driver < MIN_DRIVER:
+    if gpu.driver < MIN_DRIVER:
         raise DeviceError(
-            f"The driver supports CUDA {cuda_version(card.driver)}, and this artifact needs "
+            f"The driver supports CUDA {cuda_version(gpu.driver)}, and this artifact needs "
             f"{cuda_version(MIN_DRIVER)}. Install NVIDIA driver 580 or later, or use --device cpu."
         )
-    if manifest.quantize == "fp8" and card.architecture < MIN_FP8:
-        command = artifact.build_command(quantize="int8", target=f"sm{card.architecture}")
+    if manifest.quantize == "fp8" and gpu.architecture < MIN_FP8:
+        command = artifact.build_command(quantize="int8", target=f"sm{gpu.architecture}")
         raise ArtifactError(
             f"{artifact.title} has fp8 weights, which need sm{MIN_FP8} (Ada) or later, "
-            f"and this card is {card}. Run `{command}`."
+            f"and this GPU is {gpu}. Run `{command}`."
         )
-    if manifest.targets and card.architecture not in manifest.targets:
+    if manifest.targets and gpu.architecture not in manifest.targets:
         built = ", ".join(f"sm{target}" for target in manifest.targets)
         raise ArtifactError(
-            f"{artifact.title} was built for {built}, and this card is {card}. {command_for(artifact, card)}"
+            f"{artifact.title} was built for {built}, and this GPU is {gpu}. {command_for(artifact, gpu)}"
         )
-    if best_cubin(manifest.kernel_targets, card) is None and card.driver < manifest.cuda:
+    if best_cubin(manifest.kernel_targets, gpu) is None and gpu.driver < manifest.cuda:
         raise ArtifactError(
-            f"{artifact.title} has no kernels for {card}, and their PTX is CUDA {cuda_version(manifest.cuda)}, "
-            f"newer than the driver's {cuda_version(card.driver)}. {command_for(artifact, card)}"
+            f"{artifact.title} has no kernels for {gpu}, and their PTX is CUDA {cuda_version(manifest.cuda)}, "
+            f"newer than the driver's {cuda_version(gpu.driver)}. {command_for(artifact, gpu)}"
         )
 
 
@@ -66,9 +63,9 @@ def check_version(artifact: Artifact, library: str, installed: str) -> None:
         )
 
 
-def check_memory(artifact: Artifact, card: Card, free: int) -> None:
+def check_memory(artifact: Artifact, gpu: GpuInfo, free: int) -> None:
     if (needed := artifact.device_memory.total) > free:
         raise OutOfMemoryError(
-            f"{artifact.title} needs {needed / 1e9:.2f} GB of GPU memory, and {card} has {free / 1e9:.2f} GB "
+            f"{artifact.title} needs {needed / 1e9:.2f} GB of GPU memory, and {gpu} has {free / 1e9:.2f} GB "
             "free"
         )

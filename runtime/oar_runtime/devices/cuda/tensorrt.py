@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 from ...artifact import Artifact
-from ...errors import ArtifactError, DeviceError, InputError
+from ...errors import ArtifactError, DeviceError, InputError, install_command
 from ...files import write_atomically
 from ...home import runtime_cache_folder
 from . import suitability
-from .driver import Card, OutOfMemoryError, cuda_version
+from .driver import GpuInfo, OutOfMemoryError, cuda_version
 
 log = logging.getLogger("oar")
 
@@ -24,17 +24,18 @@ _NO_MEMORY = re.compile(r"out.?of.?memory|FAILED_ALLOCATION|INSUFFICIENT_GPU_MEM
 
 
 def import_library(backend: str) -> Any:
+    """Imports a backend's TensorRT module, or raises a DeviceError that says how to install it."""
     module, title = LIBRARIES[backend]
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        remedy = "pip install tensorrt-rtx" if backend == "rtx" else "pip install '.[tensorrt]'"
-        raise DeviceError(f"{title} cannot be imported ({error}). Install it with `{remedy}`.") from error
+        remedy = install_command() if backend == "rtx" else install_command("tensorrt")
+        raise DeviceError(f"{title} cannot be imported ({error}). Install it with {remedy}.") from error
 
 
 @cache
 def shared_logger(interface: Any) -> Any:
-    """TensorRT keeps the first logger that it is given, so building and running share this one."""
+    """The one logger of building and running, since TensorRT keeps the first that it is given."""
 
     class Logger(interface):
         def __init__(self) -> None:
@@ -68,13 +69,13 @@ def _failure(logger: Any, action: str) -> DeviceError:
 
 
 class Plans:
-    """An artifact's engines on one card. Needs the card's context to be current.
+    """An artifact's engines on one GPU. Needs the GPU's context to be current.
 
     No local variable holds one of TensorRT's objects: an error's traceback would keep it past `close`.
     """
 
-    def __init__(self, artifact: Artifact, card: Card) -> None:
-        self._artifact, self._card = artifact, card
+    def __init__(self, artifact: Artifact, gpu: GpuInfo) -> None:
+        self._artifact, self._gpu = artifact, gpu
         backend = artifact.manifest.backend["name"]
         self._rtx, self._title = backend == "rtx", LIBRARIES[backend][1]
         self._trt = import_library(backend)
@@ -90,7 +91,7 @@ class Plans:
                 f"OAR_SPECIALIZE is {self._specialize.lower()!r}. Set it to buckets, none, lazy or eager."
             )
         self._contexts: list[Context] = []
-        name = f"{artifact.manifest.key}-{''.join(filter(str.isalnum, card.name))}-{card.driver}"
+        name = f"{artifact.manifest.key}-{''.join(filter(str.isalnum, gpu.name))}-{gpu.driver}"
         self.cache_file = runtime_cache_folder() / name
         self._cached = b""
 
@@ -100,12 +101,12 @@ class Plans:
         return self._rtx and self._specialize == "BUCKETS"
 
     def load(self) -> int:
-        """Returns the scratch bytes that the largest engine needs."""
+        """Deserialises the engines, and returns the scratch bytes that the largest needs."""
         self._logger.errors.clear()
         try:
             self._runtime = self._trt.Runtime(self._logger)
         except TypeError:  # how pybind11 reports a factory that returned null
-            raise _failure(self._logger, f"start on {self._card}") from None
+            raise _failure(self._logger, f"start on {self._gpu}") from None
         for name in self._artifact.manifest.engines:
             plan = self._artifact.plan(name)
             if self._rtx:
@@ -116,7 +117,7 @@ class Plans:
         return max(int(engine.device_memory_size_v2) for engine in self._engines.values())
 
     def context(self, name: str, *, for_buckets: bool = False) -> "Context":
-        """A context with no scratch of its own. RTX compiles its kernels here, or finds them in the cache.
+        """A context with no scratch of its own. RTX compiles its kernels here, or finds them in the kernel cache.
 
         One `for_buckets` also compiles for each new shape, so it must meet no others than those warmed up.
         """
@@ -127,7 +128,7 @@ class Plans:
             self._configs[name, choice] = self._runtime_config(name, strategy, choice)
         context = self._engines[name].create_execution_context(self._configs.get((name, choice), strategy))
         if context is None:
-            raise _failure(self._logger, f"prepare an engine on {self._card}")
+            raise _failure(self._logger, f"prepare an engine on {self._gpu}")
         self._contexts.append(Context(context, self._logger, self._rtx))
         return self._contexts[-1]
 
@@ -176,14 +177,14 @@ class Plans:
             raise self._refusal(", ".join(reasons))
 
     def _refusal(self, diagnostics: str = "") -> ArtifactError:
-        reason = _reason(self._logger, f"TensorRT could not load an engine on {self._card}", diagnostics)
-        built = ", ".join(f"sm{target}" for target in self._artifact.manifest.targets) or "its default cards"
-        remedy = suitability.command_for(self._artifact, self._card)
+        reason = _reason(self._logger, f"TensorRT could not load an engine on {self._gpu}", diagnostics)
+        built = ", ".join(f"sm{target}" for target in self._artifact.manifest.targets) or "its default GPUs"
+        remedy = suitability.command_for(self._artifact, self._gpu)
         if "OLD_CUDA_DRIVER" in reason:
             remedy = "Upgrade the NVIDIA driver."
         return ArtifactError(
             f"{self._title} {self._trt.__version__} refuses {self._artifact.title}, built for {built}, on "
-            f"{self._card} with CUDA {cuda_version(self._card.driver)}: {reason}. {remedy}"
+            f"{self._gpu} with CUDA {cuda_version(self._gpu.driver)}: {reason}. {remedy}"
         )
 
 
