@@ -3,13 +3,13 @@ BIN := .venv/bin
 export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 
-.PHONY: test test-all lint lint-workflow browser
+.PHONY: test test-all lint docs lint-workflow browser
 
 # Tests also need g++, which compiles the CUDA kernels for the host.
-test: lint
+test: lint docs
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-test-all: lint browser
+test-all: lint docs browser
 	$(BIN)/pip install -q -e '.[ray]'
 	$(BIN)/pytest -q -rsfE -n auto --maxprocesses 4 --dist loadgroup -m ''
 
@@ -19,6 +19,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/mypy tools
 	$(BIN)/lint-imports --no-cache
+
+# Writes the manual to site/. A broken link or anchor fails it.
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 # Both programs are in conda-forge. actionlint passes the workflow's scripts to shellcheck.
 lint-workflow:
