@@ -82,7 +82,8 @@ keep(
         **moved(
             "oar_runtime.documents", "oar_runtime.documents.inputs", "sources pdf folders ranges text_layer"
         ),
-        **moved("oar_runtime.documents", "oar_runtime.documents.layout", "boxes crops labels"),
+        **moved("oar_runtime.documents", "oar_runtime.documents.layout", "boxes crops"),
+        **moved("oar_runtime.documents", "oar_recipes.common", "labels element_reader record_reader"),
         **moved(
             "oar_runtime.documents",
             "oar_runtime.documents.markup",
@@ -90,7 +91,9 @@ keep(
         ),
         **moved("oar_runtime.documents", "oar_recipes.granite_docling", "doctags"),
         **moved("oar_runtime", "oar_recipes.common", "windows"),
+        "oar_runtime.processor.patches:MAX_ASPECT": "oar_runtime.images:MAX_ASPECT",
         "oar_runtime.corpus.job:Job": "oar_runtime.corpus.job:DocumentJob",
+        "oar_runtime.documents.layout:LABELS": "oar_recipes.pp_doclayout:LABELS",
         "oar_runtime.documents:Request": "oar_runtime.documents:CropRequest",
         "oar_runtime.documents.pipeline:Request": "oar_runtime.documents:CropRequest",
     }

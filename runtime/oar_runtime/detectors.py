@@ -19,9 +19,9 @@ from .artifact.locations import is_compiled, open_artifact
 from .devices import open_device
 from .devices.base import Device
 from .devices.cuda.driver import LESS_FOR_DETECTOR, OutOfMemoryError
-from .documents.layout import LABELS, Detector, Region
+from .documents.layout import Detector, Region
 from .errors import InputError, OarError
-from .recipe import installed_recipe
+from .recipe import installed_recipe, recipes
 
 Thresholds = float | Mapping[str, float] | None
 
@@ -127,13 +127,19 @@ class Detectors:
             return self._loaded[name]
 
 
+def layout_labels() -> list[str]:
+    """The classes of all installed detectors, which a threshold may name."""
+    return list(dict.fromkeys(label for recipe in recipes() for label in recipe.labels))
+
+
 def _by_label(threshold: Thresholds) -> dict[str, float]:
     if threshold is None:
         return {}
-    scores = dict(threshold) if isinstance(threshold, Mapping) else dict.fromkeys(LABELS, threshold)
+    labels = layout_labels()
+    scores = dict(threshold) if isinstance(threshold, Mapping) else dict.fromkeys(labels, threshold)
     for label, score in scores.items():
-        if label not in LABELS:
-            raise InputError(f"{label!r} is not a layout class. Choose from {', '.join(LABELS)}.")
+        if label not in labels:
+            raise InputError(f"{label!r} is not a layout class. Choose from {', '.join(labels)}.")
         if not isinstance(score, numbers.Real) or not 0 <= score <= 1:
             raise InputError(f"A layout threshold is a number from 0 to 1, not {score!r}.")
     return scores

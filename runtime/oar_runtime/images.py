@@ -17,6 +17,7 @@ from oar_runtime.errors import InputError
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 80_000_000  # A3 at 600 dpi is 70 million; Pillow holds 4 bytes for each
+MAX_ASPECT = 200  # long side over short side; upstream processors refuse more, and we pad the image
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")  # Pillow's other decoders never see our input
 
 _CLOCKWISE = {90: Image.Transpose.ROTATE_270, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_90}

@@ -37,6 +37,7 @@ class Recipe:
     draft_folder: str | None = None  # of the checkpoint, where a separate draft model is published
     files: tuple[str, ...] = ("config.json", "preprocessor_config.json", "tokenizer.json")
     optional_files: tuple[str, ...] = ("generation_config.json", "chat_template.jinja")
+    labels: tuple[str, ...] = ()  # the classes of a detector's regions
 
     @property
     def names(self) -> set[str]:

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oar_recipes.glm_ocr.pages import READER, finish
+from oar_recipes.pp_doclayout import LABELS
 from oar_runtime.documents import parse_document
-from oar_runtime.documents.layout import LABELS
 from tests.support.documents import Boxes, Rendered, Script, make_pdf, seeded, soup
 
 

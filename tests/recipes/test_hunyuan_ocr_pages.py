@@ -8,8 +8,8 @@ from PIL import Image
 from oar_recipes.hunyuan_ocr import V1_5
 from oar_recipes.hunyuan_ocr.pages import READER
 from oar_recipes.hunyuan_ocr.processor import HunyuanOcrProcessor
+from oar_recipes.pp_doclayout import LABELS
 from oar_runtime.documents import parse_document
-from oar_runtime.documents.layout import LABELS
 from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 
 FIGURE = "<pFig>Figure 1</pFig><quad>(100,200),(600,450)</quad>"

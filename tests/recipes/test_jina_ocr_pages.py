@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oar_recipes.jina_ocr.pages import READER
+from oar_recipes.pp_doclayout import LABELS
 from oar_runtime import Engine
 from oar_runtime.documents import parse_document
-from oar_runtime.documents.layout import LABELS
 from tests.support.documents import Boxes, Rendered, Script, answer, seeded, soup
 from tests.support.jina_ocr import BOS, EOS, PAD
 from tests.support.oracle import noise_image

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oar_recipes.paddleocr_vl.pages import READER, finish
+from oar_recipes.pp_doclayout import LABELS
 from oar_runtime.documents import Crop, Page, parse_document
-from oar_runtime.documents.layout import LABELS
 from oar_runtime.documents.layout.crops import paint_over
 from tests.support.documents import Boxes, Rendered, Script, answer, make_pdf, seeded, soup
 from tests.support.oracle import noise_image

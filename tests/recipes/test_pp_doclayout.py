@@ -21,13 +21,13 @@ from PIL import Image, ImageDraw
 from oar_builder.artifact.summary import summarize
 from oar_builder.build import Settings, build
 from oar_builder.checkpoint.source import locate
+from oar_recipes.pp_doclayout import LABELS
 from oar_recipes.pp_doclayout.decoder import Memory
 from oar_recipes.pp_doclayout.processor import V2Processor, V3Processor
 from oar_recipes.pp_doclayout.resize import stretch
 from oar_runtime.artifact import MODEL_FILES, WEIGHTS, Artifact
 from oar_runtime.artifact.tensor_file import read_tensors
 from oar_runtime.devices import open_device
-from oar_runtime.documents.layout import LABELS
 from oar_runtime.errors import DeviceError, InputError
 from tests.support.oracle import noise_image
 from tests.support.pp_doclayout import (

@@ -10,13 +10,12 @@ from PIL import Image
 from oar_builder.checkpoint import source
 from oar_builder.cli import main as oar_build
 from oar_recipes.glm_ocr.pages import READER
-from oar_recipes.pp_doclayout import V3
+from oar_recipes.pp_doclayout import LABELS, V3
 from oar_recipes.pp_doclayout.processor import V2Processor, V3Processor
 from oar_runtime import Engine
 from oar_runtime.artifact import MODEL_FILES, Artifact
 from oar_runtime.cli.main import main as oar_run
 from oar_runtime.devices import open_device
-from oar_runtime.documents.layout import LABELS
 from oar_runtime.documents.layout.boxes import to_pixels
 from oar_runtime.errors import ArtifactError, InputError
 from tests.support.glm_ocr import write_glm

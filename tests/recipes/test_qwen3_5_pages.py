@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from oar_recipes.pp_doclayout import LABELS
 from oar_recipes.qwen3_5_ocr.pages import OvisReader, XiaomiReader
 from oar_runtime.documents import parse_document
-from oar_runtime.documents.layout import LABELS
 from tests.support.documents import Boxes, Rendered, Script, seeded, soup
 
 OVIS, XIAOMI = OvisReader(), XiaomiReader()

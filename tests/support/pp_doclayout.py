@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from oar_runtime.documents.layout import LABELS
+from oar_recipes.pp_doclayout import LABELS
 from tests.support.checkpoints import linear, norms, write_checkpoint
 
 # The published configs give the backbone as "L", and none of its widths.

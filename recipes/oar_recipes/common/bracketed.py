@@ -3,8 +3,9 @@ r"""For a model whose elements have maths within \( \) and \[ \], where Markdown
 import re
 
 from oar_runtime.documents import Block
-from oar_runtime.documents.element_reader import Element, ElementReader
-from oar_runtime.documents.layout.labels import MARGINS
+
+from .element_reader import Element, ElementReader
+from .labels import MARGINS
 
 # Each first skips LaTeX's line end, whose second backslash opens nothing.
 _INLINE = re.compile(r"\\\\|\\\(((?:[^\\]|\\[^()])*+)\\\)")

@@ -3,7 +3,8 @@
 import re
 
 from oar_runtime.documents import Block
-from oar_runtime.documents.record_reader import RecordReader
+
+from ..common.record_reader import RecordReader
 
 _QUOTED_MATHS = re.compile(r"`(\$[^`]*+(?<=\$))`")
 _PREAMBLE = re.compile(

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 
 from oar_runtime.documents import Block, PageReader, blocks
-from oar_runtime.documents.layout.labels import HEADING_LEVELS, kind_of, region_task
 from oar_runtime.documents.markup.markdown import BARE_ROWS, as_one, html_table, read_markdown
 from oar_runtime.documents.page import join_blocks
+
+from ..common.labels import HEADING_LEVELS, kind_of, region_task
 
 _PICTURES = ("image", "chart")
 _NOTES = ("footnote", "aside_text")

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from oar_recipes.granite_docling.doctags import read_doctags
 from oar_runtime.documents import Block, PageReader, blocks
-from oar_runtime.documents.layout.labels import HEADING_LEVELS, MARGINS, WORDS, kind_of, region_task
 from oar_runtime.documents.page import join_blocks
+
+from ..common.labels import HEADING_LEVELS, MARGINS, WORDS, kind_of, region_task
 
 _TASKS = {
     "algorithm": "code",

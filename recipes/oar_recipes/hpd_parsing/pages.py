@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from oar_runtime.documents.element_reader import Element
 from oar_runtime.documents.layout import THOUSANDTHS
 from oar_runtime.documents.layout.boxes import within
-from oar_runtime.documents.layout.labels import kind_of
 from oar_runtime.documents.page import BlockType
 
 from ..common.bracketed import BracketedReader
+from ..common.element_reader import Element
+from ..common.labels import kind_of
 
 _KINDS: dict[str, BlockType] = {
     **dict.fromkeys(["title", "sub_title"], "heading"),

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.element_reader import ElementReader
 from oar_runtime.documents.layout.boxes import from_thousandths
-from oar_runtime.documents.layout.labels import kind_of, region_task
 from oar_runtime.documents.markup.markdown import read_markdown
 
+from ..common.element_reader import ElementReader
+from ..common.labels import kind_of, region_task
 from .spotting import BOX
 
 _FIGURE = re.compile(rf"<pFig>((?:(?!</?pFig>).)*+)</pFig>(?:\s*+<quad>{BOX}</quad>)?", re.DOTALL)

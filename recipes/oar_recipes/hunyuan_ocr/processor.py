@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from oar_runtime.images import pad_to_aspect
+from oar_runtime.images import MAX_ASPECT, pad_to_aspect
 from oar_runtime.processor import Picture, Processor, Prompt
-from oar_runtime.processor.patches import (
-    MAX_ASPECT,
-    grouped_patches,
-    table_corners,
-    token_grid,
-    within_budget,
-)
+from oar_runtime.processor.patches import grouped_patches, table_corners, token_grid, within_budget
 from oar_runtime.result import Spot
 
 from . import pages, spotting

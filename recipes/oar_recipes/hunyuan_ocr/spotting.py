@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from oar_runtime.processor.patches import MAX_ASPECT
+from oar_runtime.images import MAX_ASPECT
 
 Located = tuple[str, Sequence[float]]  # the box is empty where the model gave no usable one
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from oar_runtime.documents.element_reader import Element, ElementReader
 from oar_runtime.documents.layout.boxes import from_thousandths
+
+from ..common.element_reader import Element, ElementReader
 
 _CONTROL = re.compile("<\uff5c(?:end▁of▁sentence|begin▁of▁sentence|▁pad▁)\uff5c>|<image>")
 # DeepSeek-OCR, from which it was trained, can put a label and boxes before each block.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.element_reader import Element, ElementReader
-from oar_runtime.documents.layout.labels import HEADING_LEVELS, MARGINS, kind_of
 from oar_runtime.documents.markup.markdown import read_markdown
 from oar_runtime.documents.page import join_blocks
 
+from ..common.element_reader import Element, ElementReader
+from ..common.labels import HEADING_LEVELS, MARGINS, kind_of
 from ..common.qwen3_vl import SPECIAL_TOKEN
 from .dollars import repair_dollars
 from .grounding import parts

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from oar_runtime.documents import Block, PageReader, blocks
 from oar_runtime.documents.layout.boxes import share_inside
-from oar_runtime.documents.layout.labels import region_task
 from oar_runtime.documents.markup.markdown import as_one, read_code, read_markdown
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
 from oar_runtime.documents.page import BlockType, join_blocks
 
+from ..common.labels import region_task
 from . import latex
 from .listing import INSIDE
 

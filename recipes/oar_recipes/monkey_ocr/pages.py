@@ -3,14 +3,15 @@
 import re
 
 from oar_runtime.documents import Block, Listing, ModelLayout, Region, blocks
-from oar_runtime.documents.element_reader import Element
 from oar_runtime.documents.layout import THOUSANDTHS
 from oar_runtime.documents.layout.boxes import within
-from oar_runtime.documents.layout.labels import kind_of, region_task
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
 from oar_runtime.documents.markup.records import image_frame, read_records
 from oar_runtime.documents.page import picture_slot
-from oar_runtime.documents.record_reader import RecordReader
+
+from ..common.element_reader import Element
+from ..common.labels import kind_of, region_task
+from ..common.record_reader import RecordReader
 
 _SPACES = re.compile(r"(\\q?quad)\s*+(?:\1\s*+){4,}+")
 _NUMBER = re.compile(r"\\(?:q?quad|eqno)\s*+\(([\w.' –-]{1,12}+)\)\s*+(\\end\{[A-Za-z*]++\})?\Z")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from oar_runtime.documents import Block
-from oar_runtime.documents.element_reader import LIST_MARKER, Element
 from oar_runtime.documents.layout.boxes import within
-from oar_runtime.documents.layout.labels import kind_of
 from oar_runtime.documents.page import WHOLE
 
 from ..common.bracketed import BracketedReader
+from ..common.element_reader import LIST_MARKER, Element
+from ..common.labels import kind_of
 from .tabular import with_tables
 
 _NUMBER = r"([0-9]++(?:\.[0-9]++)?)"

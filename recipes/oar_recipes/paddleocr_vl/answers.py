@@ -9,7 +9,7 @@ from statistics import median_low
 
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
 from oar_runtime.documents.markup.tables import Cell, Rows
-from oar_runtime.processor.patches import MAX_ASPECT
+from oar_runtime.images import MAX_ASPECT
 from oar_runtime.result import Spot
 
 _CONTROL = re.compile(r"<\|(?:LOC_\w+|TEXT_START|TEXT_END|IMAGE_[A-Z]+|(?:begin|end)_of_sentence)\|>")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from oar_runtime.documents import Block, Crop, PageReader, Region, blocks
-from oar_runtime.documents.layout.labels import kind_of, region_task
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN
 from oar_runtime.documents.page import BlockType, join_blocks
 
+from ..common.labels import kind_of, region_task
 from . import answers, layout
 
 _MARGIN_PICTURES = ("header_image", "footer_image")

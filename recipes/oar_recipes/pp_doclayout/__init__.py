@@ -2,6 +2,35 @@ from oar_runtime.recipe import Recipe
 
 from .. import random_weights
 
+# The classes, by id. The published config gives several ids the same name; these are distinct.
+LABELS = (
+    "abstract",
+    "algorithm",
+    "aside_text",
+    "chart",
+    "content",
+    "display_formula",
+    "doc_title",
+    "figure_title",
+    "footer",
+    "footer_image",
+    "footnote",
+    "formula_number",
+    "header",
+    "header_image",
+    "image",
+    "inline_formula",
+    "number",
+    "paragraph_title",
+    "reference",
+    "reference_content",
+    "seal",
+    "table",
+    "text",
+    "vertical_text",
+    "vision_footnote",
+)
+
 
 def _recipe(version: int, revision: str) -> Recipe:
     return Recipe(
@@ -13,6 +42,7 @@ def _recipe(version: int, revision: str) -> Recipe:
         processor=f"{__name__}.processor:V{version}Processor",
         tasks={"layout": ""},
         is_detector=True,
+        labels=LABELS,
         files=("config.json", "preprocessor_config.json"),
         optional_files=(),
         licence="Apache-2.0",

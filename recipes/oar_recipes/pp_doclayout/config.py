@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from oar_runtime.config import Config
-from oar_runtime.documents.layout import LABELS
+
+from . import LABELS
 
 STRIDES = [8, 16, 32]  # of the levels, the maps that the neck and the decoder work on
 

@@ -12,8 +12,8 @@ from oar_builder.checkpoint import Checkpoint
 from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.nn import LayerNorm
 from oar_builder.nn.spatial import grid_sample, to_rows
-from oar_runtime.documents.layout import LABELS
 
+from . import LABELS
 from .config import STRIDES, DetectorConfig
 from .layers import NUMBERED, FeedForward, Mlp, SelfAttention, conv_norm, linear, logit
 

@@ -8,8 +8,8 @@ from oar_builder.graph.blueprint import Blueprint
 from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import LayerNorm
 from oar_builder.nn.tower import Normalize
-from oar_runtime.documents.layout import LABELS
 
+from . import LABELS
 from .backbone import Backbone
 from .config import STRIDES, DetectorConfig, read_page_size
 from .decoder import Decoder

@@ -9,9 +9,10 @@ from PIL import Image
 from oar_runtime.config import Config
 from oar_runtime.detectors import DetectorProcessor
 from oar_runtime.devices.base import Device
-from oar_runtime.documents.layout import LABELS, Region
+from oar_runtime.documents.layout import Region
 from oar_runtime.errors import DeviceError
 
+from . import LABELS
 from .config import read_page_size
 from .resize import stretch
 

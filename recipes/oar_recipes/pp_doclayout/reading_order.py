@@ -10,8 +10,8 @@ from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.graph.weight import Weight
 from oar_builder.nn import LayerNorm, Linear
 from oar_runtime.config import Config
-from oar_runtime.documents.layout import LABELS
 
+from . import LABELS
 from .config import Transformer, read_heads
 from .layers import FeedForward, Pointer, attend, count, linear
 

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.element_reader import ElementReader
 from oar_runtime.documents.layout.boxes import from_thousandths
-from oar_runtime.documents.layout.labels import kind_of, region_task
 from oar_runtime.documents.markup.markdown import read_markdown
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
 from oar_runtime.documents.markup.tables import to_html
 from oar_runtime.documents.page import join_blocks
+
+from ..common.element_reader import ElementReader
+from ..common.labels import kind_of, region_task
 
 LOOP_FROM = 8000  # characters; a shorter answer is trusted
 LONGEST_UNIT = 200

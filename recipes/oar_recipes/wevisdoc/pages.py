@@ -2,8 +2,7 @@ r"""WeVisDoc's page rules. It writes Markdown with HTML tables, and maths within
 
 import re
 
-from oar_runtime.documents.element_reader import ElementReader
-
+from ..common.element_reader import ElementReader
 from ..common.qwen3_vl import SPECIAL_TOKEN
 
 # A formula stops at the next opening mark, which keeps the work linear. Escapes go in pairs, as in `\\[2pt]`.

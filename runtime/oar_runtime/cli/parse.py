@@ -17,9 +17,9 @@ from oar_runtime.cli.inputs import input_options
 from oar_runtime.cli.shared import Setup, engine_options
 from oar_runtime.corpus import cluster
 from oar_runtime.corpus.job import DocumentJob, Outcome
+from oar_runtime.detectors import layout_labels
 from oar_runtime.documents import InputOptions, Page
 from oar_runtime.documents.files import to_json, utf8
-from oar_runtime.documents.layout import LABELS
 from oar_runtime.errors import InputError
 
 Thresholds = float | dict[str, float] | None
@@ -30,8 +30,8 @@ def _thresholds(context: click.Context, parameter: click.Parameter, values: tupl
     scores = {}
     for value in values:
         label, _, number = value.rpartition("=")
-        if label and label not in LABELS:
-            raise click.BadParameter(f"{label!r} is not a class. Choose from {', '.join(LABELS)}.")
+        if label and label not in layout_labels():
+            raise click.BadParameter(f"{label!r} is not a class. Choose from {', '.join(layout_labels())}.")
         try:
             scores[label] = float(number)
         except ValueError:
@@ -41,7 +41,7 @@ def _thresholds(context: click.Context, parameter: click.Parameter, values: tupl
     overall = scores.pop("", None)
     if overall is None:
         return scores or None
-    return dict.fromkeys(LABELS, overall) | scores if scores else overall
+    return dict.fromkeys(layout_labels(), overall) | scores if scores else overall
 
 
 def _address(context: click.Context, parameter: click.Parameter, address: str | None) -> str | None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from ..images import pad_to_aspect
+from ..images import MAX_ASPECT, pad_to_aspect
 from . import Picture, Processor
-from .patches import MAX_ASPECT, grid_positions, grouped_patches, token_grid, within_budget
+from .patches import grid_positions, grouped_patches, token_grid, within_budget
 
 
 class GridProcessor(Processor):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..compat import old_names
 from . import Picture
 
-MAX_ASPECT = 200  # the makers refuse anything longer; we pad it
 LONGEST_SIDE = 2048  # tokens, for the rotary tables; the makers' limits allow about 1,800
 
 
@@ -90,3 +90,6 @@ def grid_positions(is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndar
         position += text + max(picture.grid)
     runs.append(position + np.arange(len(is_image) - done)[:, None].repeat(3, 1))
     return np.concatenate(runs)
+
+
+__getattr__ = old_names(__name__)

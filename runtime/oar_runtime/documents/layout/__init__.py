@@ -6,42 +6,15 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from PIL import Image
 
+from oar_runtime.compat import old_names
+
 Box = tuple[float, float, float, float]  # left, top, right, bottom; the origin is the top left corner
 THOUSANDTHS: Box = (0, 0, 1000, 1000)  # the image, in the coordinates that most models write
-
-# PP-DocLayout's classes, by id. Its own config gives several ids the same name; these are distinct.
-LABELS = (
-    "abstract",
-    "algorithm",
-    "aside_text",
-    "chart",
-    "content",
-    "display_formula",
-    "doc_title",
-    "figure_title",
-    "footer",
-    "footer_image",
-    "footnote",
-    "formula_number",
-    "header",
-    "header_image",
-    "image",
-    "inline_formula",
-    "number",
-    "paragraph_title",
-    "reference",
-    "reference_content",
-    "seal",
-    "table",
-    "text",
-    "vertical_text",
-    "vision_footnote",
-)
 
 
 @dataclass(frozen=True)
 class Region:
-    label: str  # one of LABELS; any other is read as text
+    label: str  # a label that the model does not know is read as text
     score: float  # 0 to 1
     box: Box  # pixels of the image given to the detector; it may overhang the edges
     rotation: int = 0  # degrees anticlockwise, a multiple of 90, that turn its crop upright
@@ -67,3 +40,6 @@ class ModelLayout:
 
     task: str
     read: Callable[[str, tuple[int, int]], Listing]  # from the answer and the page's size in pixels
+
+
+__getattr__ = old_names(__name__)

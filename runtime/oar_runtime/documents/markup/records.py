@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from oar_runtime.documents.layout import Box
 from oar_runtime.documents.layout.boxes import within
-from oar_runtime.processor.patches import MAX_ASPECT
+from oar_runtime.images import MAX_ASPECT
 
 _KEYS = {"bbox": "box", "category": "label", "label": "label", "text": "text", "content": "text"}
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from oar_recipes.common.element_reader import ElementReader
 from oar_runtime.documents import parse_document
-from oar_runtime.documents.element_reader import ElementReader
 from oar_runtime.documents.markup.records import Record, image_frame, read_records
 from oar_runtime.images import pad_to_aspect
 from tests.support.documents import Boxes, Script, seeded, soup

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable
 from typing import Self
 
 from oar_runtime.documents import blocks
-from oar_runtime.documents.element_reader import Element, ElementReader
 from oar_runtime.documents.layout import THOUSANDTHS, Box
-from oar_runtime.documents.layout.labels import kind_of
 from oar_runtime.documents.markup.records import image_frame, read_records
 from oar_runtime.result import Spot
+
+from .element_reader import Element, ElementReader
+from .labels import kind_of
 
 
 class RecordReader(ElementReader):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from oar_runtime.documents import blocks
 from oar_runtime.documents.layout import Box
-from oar_runtime.documents.layout.labels import HEADING_LEVELS, MARGINS, WORDS, kind_of
 from oar_runtime.documents.markup.markdown import BARE_ROWS, as_one, html_table, read_code, read_markdown
 from oar_runtime.documents.page import WHOLE, Block, BlockType, join_blocks
 from oar_runtime.documents.reader import PageReader
+
+from .labels import HEADING_LEVELS, MARGINS, WORDS, kind_of
 
 _HASHES = re.compile(r"\A#{1,6} ")
 _BULLET = re.compile(r"\A[•●▪◦] *+")
