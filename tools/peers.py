@@ -115,9 +115,9 @@ def compare(
     connected = [Server(url, server_model) for url in servers]
     artifact = Artifact.open(engine or built(model or ""))
     with Engine.load(artifact.path, "cpu") as loaded:  # for its prompts only: no weight is read
-        processor, (_, text), cases = loaded._processor, loaded._task_and_text(task, prompt), []
+        processor, (_, text), cases = loaded.processor, loaded._task_and_text(task, prompt), []
         for sample in samples:
-            prepared = loaded._prepare(sample.image, prompt=text).prompt
+            prepared = loaded.prepare(sample.image, prompt=text).prompt
             if prepared.warnings:
                 raise InputError(
                     f"{sample.name}: {prepared.warnings[0]} The peers would not. Use a smaller one."

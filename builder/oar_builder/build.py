@@ -6,10 +6,10 @@ import os
 import pkgutil
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from oar_plugins import nvrtc
+from oar_runtime import __version__
 from oar_runtime.artifact import FORMAT, LAYOUT, MODEL_FILES, Artifact, Manifest, describe_files
 from oar_runtime.artifact.locations import is_compiled, open_artifact
 from oar_runtime.artifact.program import RunEngine, views
@@ -190,7 +190,7 @@ class _Job:
         layout = self.detector.origin if self.detector else "none" if source.recipe.layout else None
         Manifest(
             key=self.key,
-            producer=f"oar-trt {_version()}",
+            producer=f"oar-trt {__version__}",
             recipe=source.recipe.name,
             checkpoint={
                 "model": source.model,
@@ -235,10 +235,3 @@ def _memory_note(artifact: Artifact) -> str:
         if (layout := artifact.layout)
         else ""
     )
-
-
-def _version() -> str:
-    try:
-        return version("oar-trt")
-    except PackageNotFoundError:
-        return "(not installed)"

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .result import Result, Spot
     from .stream import TextStream
 
+__version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "BatchParser",

@@ -5,17 +5,18 @@ import pkgutil
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
-from .artifact import MODEL_FILES
+from .artifact import MODEL_FILES, Artifact
 from .artifact.locations import open_artifact
 from .decoding.request import Request
 from .decoding.scheduler import Scheduler
 from .decoding.sequence import OnToken
 from .decoding.speculation.hint import MAX_HINT
-from .decoding.strategies import job_type
+from .decoding.strategies import sequence_type
+from .decoding.tracing import Trace, trace
 from .detectors import Detectors, Thresholds
 from .devices import open_device
 from .devices.base import Device, Kernels
@@ -23,24 +24,29 @@ from .documents import CropRequest, Detector, ModelLayout, Page, parse_document
 from .documents.inputs.ranges import Pages
 from .errors import ArtifactError, InputError
 from .images import ImageSource, load_image
-from .options import Options
+from .options import GenerationOptions, Options, RequestOptions
 from .processor import Processor
 from .recipe import Recipe, installed_recipe
 from .result import Result
 from .stream import TextStream
 
-_Events = Sequence[threading.Event | None]
+Cancel = threading.Event | Iterable[threading.Event | None] | None
 
 
 class Engine:
-    """Threads may share one: their requests share its lanes. Create it with `Engine.load`."""
+    """A compiled model on a device, created by `Engine.load`.
+
+    Threads may share one, and their requests are batched continuously in its lanes.
+    """
 
     def __init__(self, recipe: Recipe, processor: Processor, device: Device, detectors: Detectors) -> None:
-        self._detectors = detectors
-        self._recipe, self._processor, self._device = recipe, processor, device
-        self._manifest = device.artifact.manifest
+        self._recipe, self._device, self._detectors = recipe, device, detectors
+        self.processor = processor
+        """The model's tokenizer, chat template and image preprocessing."""
+        self.artifact: Artifact = device.artifact
+        """The compiled model's folder and manifest."""
         self._scheduler = Scheduler(device)
-        self._job = job_type(device, processor)
+        self._sequence_type = sequence_type(device, processor)
         self._closing = threading.Event()
         self._release = weakref.finalize(self, _release, detectors, device)
 
@@ -56,12 +62,16 @@ class Engine:
         sha256: str | None = None,
         kernels: str = "auto",
     ) -> "Engine":
-        """`path` is a folder, a pack, a hub repository, or the URL of a pack with its `sha256`.
-        `device` is auto, cpu, cuda or cuda:N.
+        """Loads a compiled model.
 
-        Without `graph`, CUDA steps run eagerly. With `rounding`, the CPU rounds to the artifact's dtype
-        wherever a GPU would. Up to `lanes` requests share each step; by default as many as fit, up to 16.
-        `kernels` is auto, fused or tensorrt: which steps decode on a GPU.
+        Args:
+            path: A folder, a pack, a hub repository, or the URL of a pack.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+            graph: Whether CUDA steps run as graphs, or else one launch at a time.
+            rounding: Whether the CPU rounds to the artifact's dtype wherever a GPU would.
+            lanes: The most requests that share a step. By default as many as fit, up to 16.
+            sha256: The digest that the pack must have. A URL needs one.
+            kernels: Which steps decode on a GPU: `auto`, `fused` or `tensorrt`.
         """
         artifact = open_artifact(path, sha256)
         artifact.check(weights=False)
@@ -75,13 +85,24 @@ class Engine:
         return cls(recipe, processor, opened, Detectors(artifact, opened.name, graph))
 
     @property
+    def name(self) -> str:
+        """The model's name, as `oar-build models` lists it."""
+        return self._recipe.name
+
+    @property
     def device(self) -> str:
-        """`cpu` or `cuda:N`."""
+        """The device in use: `cpu` or `cuda:N`."""
         return self._device.name
 
     @property
     def lanes(self) -> int:
+        """The most requests that share a decode step."""
         return self._device.lanes
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self.artifact.manifest.limits["max_context"]
 
     @property
     def kernels(self) -> Kernels:
@@ -90,39 +111,45 @@ class Engine:
 
     @property
     def key(self) -> str:
-        """Equal for artifacts that were built from the same inputs."""
-        return self._manifest.key
+        """The build key, which is equal for artifacts that were built from the same inputs."""
+        return self.artifact.manifest.key
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """The first is the default."""
+        """The names of the model's tasks. The first is the default."""
         return tuple(self._recipe.tasks)
 
-    @overload
-    def generate(self, image: list[Any], **options: Any) -> list[Result]: ...
+    @property
+    def decode_steps(self) -> int:
+        """The decode steps run since loading. A step that requests share counts once."""
+        return self._scheduler.steps
 
     @overload
-    def generate(self, image: ImageSource | None = None, **options: Any) -> Result: ...
+    def generate(
+        self, image: ImageSource | None = None, *, cancel: Cancel = None, **options: Unpack[RequestOptions]
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self, image: list[Any] | tuple[Any, ...], *, cancel: Cancel = None, **options: Unpack[RequestOptions]
+    ) -> list[Result]: ...
 
     def generate(
-        self, image: Any = None, *, cancel: threading.Event | None = None, **options: Any
+        self, image: Any = None, *, cancel: Cancel = None, **options: Unpack[RequestOptions]
     ) -> Result | list[Result]:
-        """Reads one image, or each of a list. Several images in one prompt go in `images`.
-
-        Takes `task` or `prompt`, `hint`, `rotate` and the options in docs/generation.md.
-        Setting `cancel` ends the request early, with the text so far.
-        """
+        """Reads one image, or each of a list. Setting `cancel` ends the request early, with the text so far."""
         if isinstance(image, (list, tuple)):
-            return self._run_all((self._prepare(each, **options) for each in image), [cancel])
-        return self._run(self._prepare(image, **options), [cancel])
+            return self._run_all((self.prepare(each, **options) for each in image), cancel)
+        return self.run(self.prepare(image, **options), cancel=cancel)
 
     def stream(
-        self, image: ImageSource | None = None, *, cancel: threading.Event | None = None, **options: Any
+        self, image: ImageSource | None = None, *, cancel: Cancel = None, **options: Unpack[RequestOptions]
     ) -> TextStream:
-        """Like `generate`, but yields the raw text as it comes. The stream's `result` has the rest."""
-        request = self._prepare(image, **options)
+        """Reads one image, and yields the raw text as it comes. The stream's `result` has the rest."""
+        request = self.prepare(image, **options)
         return TextStream(
-            self._processor.tokenizer, lambda left, add: self._run(request, [cancel, left], add)
+            self.processor.tokenizer,
+            lambda left, add: self.run(request, cancel=[*_events(cancel), left], on_token=add),
         )
 
     def parse(
@@ -135,34 +162,78 @@ class Engine:
         dpi: float | None = None,
         password: str | None = None,
         rotate: int = 0,
-        cancel: threading.Event | None = None,
-        **options: Any,
+        cancel: Cancel = None,
+        **options: Unpack[GenerationOptions],
     ) -> Iterator[Page]:
         """Reads a PDF, a picture or a folder, page by page. `options` apply to each region."""
         self._options(options)  # here, so that a bad option is one error and not one for each page
-        own = self._processor.reader.named_layouts.get(layout) if isinstance(layout, str) else None
+        own = self.processor.reader.named_layouts.get(layout) if isinstance(layout, str) else None
         detector: Detector | ModelLayout | None = (
             self._detectors.choose(None if own else layout, layout_threshold) or own
         )
         if detector is None and layout == "auto":
-            detector = self._processor.reader.layout
+            detector = self.processor.reader.layout
 
-        left = threading.Event()
+        left, events = threading.Event(), _events(cancel)
 
         def recognize(crops: Sequence[CropRequest]) -> list[Result]:
             requests = (
                 self._prepare(image, True, task=task, hint=hint and hint[:MAX_HINT], **options)
                 for image, task, hint in crops
             )
-            return self._run_all(requests, [cancel, left])
+            return self._run_all(requests, [*events, left])
 
         # Without a detector a page is one request, so only several pages can fill the lanes.
         concurrent_pages = self.lanes if detector is None and self._device.min_batch_size == 2 else 1
         reading: dict[str, Any] = {"pages": pages, "dpi": dpi, "password": password, "rotate": rotate}
         parsed = parse_document(
-            source, self._processor.reader, recognize, detector, concurrent_pages=concurrent_pages, **reading
+            source, self.processor.reader, recognize, detector, concurrent_pages=concurrent_pages, **reading
         )
-        return _until(parsed, [self._closing, *filter(None, [cancel])], left)
+        return _until(parsed, [self._closing, *events], left)
+
+    def check_options(
+        self,
+        *,
+        task: str | None = None,
+        prompt: str | None = None,
+        hint: str | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> None:
+        """Raises `InputError` for what no request could use, so that a job can fail before its first image."""
+        self._options(options)
+        self._task_and_text(task, prompt)
+        _text("hint", hint or "", MAX_HINT)
+
+    def prepare(self, image: ImageSource | None = None, **options: Unpack[RequestOptions]) -> Request:
+        """Checks a request, preprocesses its images and tokenizes its prompt, without using the device."""
+        return self._prepare(image, False, **options)
+
+    def run(self, request: Request, *, cancel: Cancel = None, on_token: OnToken | None = None) -> Result:
+        """Runs a prepared request. `on_token` gets each token and its log-probability, and must not block."""
+        return self._run_all([request], cancel, on_token)[0]
+
+    def run_many(
+        self,
+        requests: Iterable[Request | Exception],
+        *,
+        cancel: Cancel = None,
+        on_token: OnToken | None = None,
+    ) -> Generator[Result | Exception, None, None]:
+        """Runs prepared requests in a batch, and yields each one's result or error, in order.
+
+        It takes the next request only when a lane is about to be free. An exception among them is passed on.
+        """
+        events = [self._closing, *_events(cancel)]
+        return self._scheduler.run(
+            request
+            if isinstance(request, Exception)
+            else self._sequence_type(self._device, self.processor, request, events, on_token)
+            for request in requests
+        )
+
+    def trace(self, request: Request, token_ids: Sequence[int]) -> Trace:
+        """The image rows and logits of a request with `token_ids` forced. No other request may be running."""
+        return trace(self._device, request.prompt, token_ids)
 
     def close(self) -> None:
         """Cancels any running request, and frees the device."""
@@ -176,33 +247,27 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, *, task: str | None, prompt: str | None, hint: str | None, **options: Any) -> None:
-        """For the command line, where a bad flag should be one error and not one for each image."""
-        self._options(options)
-        self._task_and_text(task, prompt)
-        _text("hint", hint or "", MAX_HINT)
-
-    def _options(self, given: dict[str, Any], task: str | None = None) -> Options:
+    def _options(self, given: Mapping[str, Any], task: str | None = None) -> Options:
         options = Options.resolve(
-            self._processor.defaults(task), given, self._manifest.buffers["logits"].shape[1]
+            self.processor.defaults(task), given, self.artifact.manifest.buffers["logits"].shape[1]
         )
-        self._job.check(self._device, options)
+        self._sequence_type.check(self._device, options)
         return options
 
     def _task_and_text(self, task: str | None, prompt: str | None) -> tuple[str | None, str]:
         if prompt is not None:
             if task is not None:
                 raise InputError("Both a task and a prompt were given. A task stands for a prompt: give one.")
-            return None, _text("prompt", prompt, 64 * self._manifest.limits["max_context"])
+            return None, _text("prompt", prompt, 64 * self.max_context)
         task = self.tasks[0] if task is None else str(task).lower()
         if task not in self.tasks:
-            raise InputError(f"{self._recipe.name} has no task {task!r}. Use one of {', '.join(self.tasks)}.")
+            raise InputError(f"{self.name} has no task {task!r}. Use one of {', '.join(self.tasks)}.")
         return task, self._recipe.tasks[task]
 
     def _prepare(
         self,
         image: ImageSource | None,
-        in_page: bool = False,
+        in_page: bool,
         /,
         *,
         images: Sequence[ImageSource] = (),
@@ -214,8 +279,7 @@ class Engine:
         max_pixels: int | None = None,
         **given: Any,
     ) -> Request:
-        """All the host's work before the device is needed, so that threads can overlap it."""
-        started, limits = time.perf_counter(), self._manifest.limits
+        started, limits = time.perf_counter(), self.artifact.manifest.limits
         task, text = self._task_and_text(task, prompt)
         options = self._options(given, task)
         hint = None if hint is None else _text("hint", hint, MAX_HINT)
@@ -225,42 +289,30 @@ class Engine:
         if not sources and task is not None:
             raise InputError("There is no image to read. Pass one, or give a prompt that needs none.")
         pictures = [load_image(source, rotate=rotate) for source in sources]
-        processor = self._processor.for_request(task, in_page).with_pixels(min_pixels, max_pixels)
+        processor = self.processor.for_request(task, in_page).with_pixels(min_pixels, max_pixels)
         prepared = processor.prompt(pictures, text, limits["max_image_tokens"])
-        if len(prepared.ids) >= self._job.context(self._device):
+        if len(prepared.ids) >= self._sequence_type.context(self._device):
             raise InputError(
                 f"The prompt has {len(prepared.ids)} tokens, {(prepared.image_rows >= 0).sum()} of them for "
                 f"images, which leaves no room in this engine's context of {limits['max_context']}. "
                 "Shorten it, or build with a larger --max-context."
             )
-        return Request(prepared, task, hint, options, time.perf_counter() - started)
-
-    def _run(self, request: Request, cancel: _Events, on_token: OnToken | None = None) -> Result:
-        return self._run_all([request], cancel, on_token)[0]
+        return Request(prepared, text, task, hint, options, time.perf_counter() - started)
 
     def _run_all(
-        self, requests: Iterable[Request], cancel: _Events, on_token: OnToken | None = None
+        self, requests: Iterable[Request], cancel: Cancel, on_token: OnToken | None = None
     ) -> list[Result]:
         results = []
-        with closing(self._outcomes(requests, cancel, on_token)) as outcomes:
+        with closing(self.run_many(requests, cancel=cancel, on_token=on_token)) as outcomes:
             for outcome in outcomes:
                 if isinstance(outcome, Exception):
                     raise outcome
                 results.append(outcome)
         return results
 
-    def _outcomes(
-        self, requests: Iterable[Request | Exception], cancel: _Events = (), on_token: OnToken | None = None
-    ) -> Generator[Result | Exception, None, None]:
-        """In order, though they run side by side. An exception among the requests is its own outcome."""
-        events = [self._closing, *filter(None, cancel)]
-        jobs = (
-            request
-            if isinstance(request, Exception)
-            else self._job(self._device, self._processor, request, events, on_token)
-            for request in requests
-        )
-        return self._scheduler.run(jobs)
+
+def _events(cancel: Cancel) -> list[threading.Event]:
+    return list(filter(None, cancel if isinstance(cancel, Iterable) else [cancel]))
 
 
 def _release(detectors: Detectors, device: Device) -> None:
@@ -281,9 +333,9 @@ def _until(
         pages.close()
 
 
-def _text(name: str, value: object, most: int) -> str:
+def _text(name: str, value: object, limit: int) -> str:
     if not isinstance(value, str):
         raise InputError(f"The {name} must be text, not {type(value).__name__}.")
-    if len(value) > most:
-        raise InputError(f"The {name} has {len(value)} characters, and the limit is {most}. Shorten it.")
+    if len(value) > limit:
+        raise InputError(f"The {name} has {len(value)} characters, and the limit is {limit}. Shorten it.")
     return value.encode("utf-8", "replace").decode()  # the tokenizer cannot take lone surrogates

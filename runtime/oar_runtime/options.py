@@ -1,20 +1,22 @@
-"""Generation options. Python takes them as keywords, and the command line as flags."""
+"""Generation options, declared once in `Options`. The flags come from it, and tests hold the rest to it."""
 
 import difflib
 import math
 import numbers
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
 from oar_plugins.state import MAX_LISTED_TOKENS, OPTIONS, record, words
 
 from .errors import InputError
+from .images import ImageSource
 
-SPECULATION = ("auto", "off", "lookup", "mtp", "dflash")
+Speculation = Literal["auto", "off", "lookup", "mtp", "dflash"]
+SPECULATION: tuple[str, ...] = get_args(Speculation)
 DIFFUSION_OPTIONS = ("confidence_threshold", "denoising_steps")
 MASKING_OPTIONS = (
     "repetition_penalty",
@@ -25,38 +27,80 @@ MASKING_OPTIONS = (
 )
 
 
+class _Rule(NamedTuple):
+    """The values that an option takes. `allows` is given a value and the size of the vocabulary."""
+
+    type: type
+    wanted: str
+    allows: Callable[[Any, int], bool]
+
+
+def _whole(low: int, high: int = 2**31 - 1) -> _Rule:
+    def allows(value: Any, _: int) -> bool:
+        return (
+            isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high
+        )
+
+    return _Rule(int, f"a whole number from {low} to {high}", allows)
+
+
+def _real(low: float, high: float) -> _Rule:
+    def allows(value: Any, _: int) -> bool:
+        return isinstance(value, numbers.Real) and low <= float(value) <= high
+
+    return _Rule(float, f"a number from {low:g} to {high:g}", allows)
+
+
+def _are_tokens(value: Any, vocab: int) -> bool:
+    is_list = isinstance(value, (list, tuple, set, frozenset, range, np.ndarray))
+    is_token = _whole(0, vocab - 1).allows
+    return is_list and len(value) <= MAX_LISTED_TOKENS and all(is_token(each, vocab) for each in value)
+
+
+_TOKENS = _Rule(list, f"a list of at most {MAX_LISTED_TOKENS} token ids below {{vocab}}", _are_tokens)
+_DRAFTER = _Rule(str, f"one of {', '.join(SPECULATION)}", lambda value, _: value in SPECULATION)
+_SECONDS = _real(0, math.inf)._replace(wanted="a number of seconds")
+_SWITCH = _Rule(bool, "True or False", lambda value, _: isinstance(value, bool))
+
+
+def _option(default: Any, rule: _Rule, help: str) -> Any:
+    return field(default=default, metadata={"rule": rule, "help": help})
+
+
 @dataclass(frozen=True)
 class Options:
-    max_new_tokens: int = 8192
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    no_repeat_ngram_size: int = 0
-    no_repeat_ngram_window: int = 0
-    no_repeat_ngram_allow: Sequence[int] = ()
-    banned_token_ids: Sequence[int] = ()
-    speculation: str = "auto"
-    draft_tokens: int | None = None
-    confidence_threshold: float = 0.95
-    denoising_steps: int | None = None
-    timeout: float | None = None
-    loop_guard: bool = True
+    """One request's checked sampling parameters. docs/generation.md explains each."""
+
+    max_new_tokens: int = _option(8192, _whole(1), "The token limit.  [default: the model's, or 8192]")
+    temperature: float = _option(0.0, _real(0, 100), "0 is greedy.  [default: the model's, or 0]")
+    top_k: int = _option(0, _whole(0), "Sample among this many tokens.")
+    top_p: float = _option(1.0, _real(1e-9, 1), "Sample among the tokens that make up this probability.")
+    seed: int | None = _option(None, _whole(0, 2**64 - 1), "Makes sampling repeatable.")
+    repetition_penalty: float = _option(1.0, _real(0.01, 100), "Divides the logits of tokens seen so far.")
+    presence_penalty: float = _option(0.0, _real(-100, 100), "Subtracted for a token already generated.")
+    frequency_penalty: float = _option(0.0, _real(-100, 100), "Subtracted for each time it was generated.")
+    no_repeat_ngram_size: int = _option(0, _whole(0), "Never repeat this many tokens in a row.")
+    no_repeat_ngram_window: int = _option(0, _whole(0), "Look only this far back for them.")
+    no_repeat_ngram_allow: Sequence[int] = _option((), _TOKENS, "Tokens exempt from that.")
+    banned_token_ids: Sequence[int] = _option((), _TOKENS, "Tokens never to generate.")
+    speculation: Speculation = _option("auto", _DRAFTER, "The source of draft tokens.  [default: auto]")
+    draft_tokens: int | None = _option(None, _whole(1), "Drafts a step.  [default: the drafter's, 3 to 15]")
+    confidence_threshold: float = _option(0.95, _real(0, 1), "Block diffusion fixes tokens above this.")
+    denoising_steps: int | None = _option(None, _whole(1), "The most passes over a diffusion block.")
+    timeout: float | None = _option(None, _SECONDS, "Seconds for each image or region; keeps the text.")
+    loop_guard: bool = _option(True, _SWITCH, "Let a model that repeats itself run on.")  # --no-loop-guard
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], given: Mapping[str, Any], vocab: int) -> "Options":
-        """The recipe's defaults under the caller's choices. None means the default."""
-        known = [field.name for field in fields(cls)]
-        for name in given.keys() - known:
-            hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
-            raise InputError(f"There is no option {name!r}.{hint} The options are {', '.join(known)}.")
+        """The recipe's defaults under the caller's choices, checked. None means the default."""
+        rules = {option.name: option.metadata["rule"] for option in fields(cls)}
+        for name in given.keys() - rules:
+            hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, rules, 1))
+            raise InputError(f"There is no option {name!r}.{hint} The options are {', '.join(rules)}.")
         options = cls(**{**defaults, **{name: value for name, value in given.items() if value is not None}})
-        for name, (allowed, wanted) in _rules(vocab).items():
-            if (value := getattr(options, name)) is not None and not allowed(value):
-                raise InputError(f"{name} must be {wanted}, not {str(value)[:60]}.")
+        for name, rule in rules.items():
+            if (value := getattr(options, name)) is not None and not rule.allows(value, vocab):
+                raise InputError(f"{name} must be {rule.wanted.format(vocab=vocab)}, not {str(value)[:60]}.")
         if 0 < options.no_repeat_ngram_window < options.no_repeat_ngram_size:
             raise InputError(
                 "no_repeat_ngram_window is too short to hold one n-gram. Raise it, or set it to 0."
@@ -69,6 +113,7 @@ class Options:
         return [name for name in names if not np.array_equal(getattr(self, name), getattr(plain, name))]
 
     def for_device(self, stop_tokens: Sequence[int]) -> np.ndarray:
+        """The options as the record that the masking and sampling kernels read."""
         buffer = np.zeros(words(OPTIONS), np.int32)
         packed = record(buffer, OPTIONS)
         for name in ("top_k", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
@@ -88,50 +133,36 @@ class Options:
         return buffer
 
 
-_Rule = tuple[Callable[[Any], bool], str]
+class GenerationOptions(TypedDict, total=False):
+    """The fields of `Options` as keywords, for type checkers and editors. None means the model's default."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    no_repeat_ngram_window: int | None
+    no_repeat_ngram_allow: Sequence[int] | None
+    banned_token_ids: Sequence[int] | None
+    speculation: Speculation | None
+    draft_tokens: int | None
+    confidence_threshold: float | None
+    denoising_steps: int | None
+    timeout: float | None
+    loop_guard: bool | None
 
 
-def _whole(least: int, most: int = 2**31 - 1) -> _Rule:
-    def allowed(value: Any) -> bool:
-        return (
-            isinstance(value, numbers.Integral)
-            and not isinstance(value, bool)
-            and least <= int(value) <= most
-        )
+class RequestOptions(GenerationOptions, total=False):
+    """The keywords of `Engine.generate`, `stream` and `prepare`: the generation options, and the prompt's."""
 
-    return allowed, f"a whole number from {least} to {most}"
-
-
-def _real(least: float, most: float) -> _Rule:
-    def allowed(value: Any) -> bool:
-        return isinstance(value, numbers.Real) and least <= float(value) <= most
-
-    return allowed, f"a number from {least:g} to {most:g}"
-
-
-def _rules(vocab: int) -> dict[str, _Rule]:
-    def listed(value: Any) -> bool:
-        is_list = isinstance(value, (list, tuple, set, frozenset, range, np.ndarray))
-        return is_list and len(value) <= MAX_LISTED_TOKENS and all(map(_whole(0, vocab - 1)[0], value))
-
-    tokens = listed, f"a list of at most {MAX_LISTED_TOKENS} token ids below {vocab}"
-    return {
-        "max_new_tokens": _whole(1),
-        "temperature": _real(0, 100),
-        "top_k": _whole(0),
-        "top_p": _real(1e-9, 1),
-        "seed": _whole(0, 2**64 - 1),
-        "repetition_penalty": _real(0.01, 100),
-        "presence_penalty": _real(-100, 100),
-        "frequency_penalty": _real(-100, 100),
-        "no_repeat_ngram_size": _whole(0),
-        "no_repeat_ngram_window": _whole(0),
-        "no_repeat_ngram_allow": tokens,
-        "banned_token_ids": tokens,
-        "speculation": (lambda value: value in SPECULATION, f"one of {', '.join(SPECULATION)}"),
-        "draft_tokens": _whole(1),
-        "confidence_threshold": _real(0, 1),
-        "denoising_steps": _whole(1),
-        "timeout": (_real(0, math.inf)[0], "a number of seconds"),
-        "loop_guard": (lambda value: isinstance(value, bool), "True or False"),
-    }
+    task: str | None  # one of `Engine.tasks`
+    prompt: str | None  # in place of a task
+    images: Sequence[ImageSource]  # for several in one prompt
+    hint: str | None  # likely text, which only adds speed
+    rotate: int  # degrees clockwise
+    min_pixels: int | None
+    max_pixels: int | None

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "repetition", "timeout", "cancelled"]
 
 
 class _Record:
-    """Fields can also be read by key, as in the JSON form."""
+    """A record whose fields can also be read by key, as in the JSON form."""
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -17,6 +17,8 @@ class _Record:
 
 @dataclass
 class Seconds(_Record):
+    """The time that each stage of a request took."""
+
     preprocess: float = 0.0
     vision: float = 0.0
     prefill: float = 0.0
@@ -25,6 +27,8 @@ class Seconds(_Record):
 
 @dataclass
 class Stats(_Record):
+    """A request's counts of tokens, passes and drafts, and its times."""
+
     prompt_tokens: int = 0
     image_tokens: int = 0
     target_passes: int = 0  # passes of the full model after prefill
@@ -34,7 +38,7 @@ class Stats(_Record):
     rounds: int = 0  # steps one after another: fewer than `target_passes` where branches shared them
     branches: int = 0
     peak_branches: int = 0  # in one step
-    shared_tokens: int = 0  # of cache that branches read from their parent
+    shared_tokens: int = 0  # of KV cache that branches read from their parent
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Spot(_Record):
 
 @dataclass
 class Result:
+    """The model's answer to one request."""
+
     text: str  # raw_text after the task's post-processing
     raw_text: str  # as decoded, without the stop token
     token_ids: list[int]  # the stop token included
@@ -56,12 +62,15 @@ class Result:
     stats: Stats = field(default_factory=Stats)
     spots: list[Spot] = field(default_factory=list)  # from a task that locates text
     resized: list[tuple[int, int]] = field(default_factory=list)  # width and height of each image as read
+    filled_context: bool = False  # whether the context, and not `max_new_tokens`, cut the text
 
     @property
     def fingerprint(self) -> str:
+        """A short hash of `token_ids`, for comparing runs."""
         return fingerprint(self.token_ids)
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as plain data, as `oar-run ocr --json` prints it."""
         return {**asdict(self), "fingerprint": self.fingerprint}
 
 

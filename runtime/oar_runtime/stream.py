@@ -12,7 +12,7 @@ from .result import Result
 
 
 class Detokenizer:
-    """Tokens in, whole characters out."""
+    """An incremental detokenizer, which gives whole characters only."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -29,13 +29,13 @@ class Detokenizer:
         return text
 
     def rest(self) -> str:
-        """At the end: the bytes that never became a character."""
+        """The text of the last bytes, which never became a character."""
         whole = self._tokenizer.decode(self._ids + self._mender.flush(), skip_special_tokens=False)
         return whole[self._given :]
 
 
 class TextStream:
-    """Iterates over pieces of whole characters, which add up to the result's `raw_text`.
+    """A running request's text, in pieces of whole characters that add up to the result's `raw_text`.
 
     The request runs on a thread of its own, so a slow or absent reader holds up neither the device nor
     the engine's other users. Leaving the loop early cancels it.
@@ -45,18 +45,18 @@ class TextStream:
         self, tokenizer: Tokenizer, run: Callable[[threading.Event, Callable[[int, float], None]], Result]
     ) -> None:
         self._cancel = threading.Event()
-        self._job = _Job(tokenizer, run, self._cancel)
-        self._job.start()
+        self._thread = _StreamThread(tokenizer, run, self._cancel)
+        self._thread.start()
 
     def __iter__(self) -> Iterator[str]:
         try:
-            while (piece := self._job.next_piece()) is not None:
+            while (piece := self._thread.next_piece()) is not None:
                 yield piece
         finally:
             self.cancel()
 
     def __next__(self) -> str:
-        if (piece := self._job.next_piece()) is None:
+        if (piece := self._thread.next_piece()) is None:
             raise StopIteration
         return piece
 
@@ -70,23 +70,24 @@ class TextStream:
         self.cancel()
 
     def cancel(self) -> None:
-        """From any thread. The text so far is kept."""
+        """Ends the request early, from any thread. The text so far is kept."""
         self._cancel.set()
 
     def close(self) -> None:
+        """Cancels the request, and waits for it to end."""
         self.cancel()
-        self._job.join()
+        self._thread.join()
 
     @property
     def result(self) -> Result:
-        """Waits for the request to end."""
-        self._job.join()
-        if isinstance(self._job.outcome, BaseException):
-            raise self._job.outcome
-        return self._job.outcome
+        """The request's result. Reading it waits for the request to end."""
+        self._thread.join()
+        if isinstance(self._thread.outcome, BaseException):
+            raise self._thread.outcome
+        return self._thread.outcome
 
 
-class _Job(threading.Thread):
+class _StreamThread(threading.Thread):
     outcome: Result | BaseException
 
     def __init__(

@@ -43,7 +43,7 @@ def test_float32_gives_the_same_logits_and_greedy_ids(artifact, checkpoint, name
     theirs = expected(checkpoint, name, IMAGES[images])
     with Engine.load(artifact(name), device) as engine:
         request = dict(images=IMAGES[images], prompt=TEXT, max_new_tokens=TOKENS, temperature=0)
-        assert engine._prepare(None, **request).prompt.ids.tolist() == theirs.prompt_ids
+        assert engine.prepare(None, **request).prompt.ids.tolist() == theirs.prompt_ids
         if FAMILIES[name].causal:
             assert_close(
                 forced_trace(engine, IMAGES[images], TEXT, theirs.token_ids).logits, theirs.logits, 2e-5
@@ -56,7 +56,7 @@ def test_float32_gives_the_same_logits_and_greedy_ids(artifact, checkpoint, name
 @for_families([], [()], lambda name: True)
 def test_a_chunk_boundary_falls_inside_the_image(artifact, name):
     with Engine.load(artifact(name), "cpu") as engine:
-        rows = engine._prepare(IMAGES["odd"][0], prompt=TEXT).prompt.image_rows
+        rows = engine.prepare(IMAGES["odd"][0], prompt=TEXT).prompt.image_rows
     assert ((rows[15:-1:16] >= 0) & (rows[16::16] >= 0)).any()
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from oar_plugins.state import STATE, Status, record
 from oar_runtime import Engine, InputError
-from oar_runtime.decoding.speculation.controller import Pacer
+from oar_runtime.decoding.speculation.controller import SpeculationController
 from oar_runtime.decoding.speculation.draft_models import DFlashDrafter
 from tests.support.hunyuan_ocr import SMALL_STOPS, reference_inputs
 from tests.support.oracle import assert_close, noise_image, reference_model
@@ -150,7 +150,7 @@ def test_past_position_4096_and_up_to_a_full_cache(long_run, checkpoint, device,
 def test_it_catches_up_after_resting_for_longer_than_its_ring(artifact, checkpoint, monkeypatch):
     request = dict(prompt="Read.", max_new_tokens=570, **ENDLESS)
     turns = iter([False] * 20 + [True] + [False] * 530)
-    monkeypatch.setattr(Pacer, "allows", lambda self, drafter: next(turns, True))
+    monkeypatch.setattr(SpeculationController, "allows", lambda self, drafter: next(turns, True))
     with Engine.load(artifact(NAME), "cpu") as engine:
         plain = engine.generate(IMAGE, speculation="off", **request)
         rounds = coach(monkeypatch, plain.token_ids, [1, 15])
@@ -186,10 +186,10 @@ def test_draft_tokens_cuts_the_block(artifact, tokens, monkeypatch):
 
 def test_auto_prefers_a_matching_hint_and_then_dflash(artifact, monkeypatch):
     takers = []
-    monkeypatch.setattr(Pacer, "allows", lambda self, drafter: True)
-    monkeypatch.setattr(Pacer, "record", lambda self, drafter, *cost: takers.append(drafter))
+    monkeypatch.setattr(SpeculationController, "allows", lambda self, drafter: True)
+    monkeypatch.setattr(SpeculationController, "record", lambda self, drafter, *cost: takers.append(drafter))
     with Engine.load(artifact(NAME), "cpu") as engine:
-        letters = [engine._processor.encode(letter)[0] for letter in "abcdefghijklmnopqrstuvwxyz"]
+        letters = [engine.processor.encode(letter)[0] for letter in "abcdefghijklmnopqrstuvwxyz"]
         request = dict(max_new_tokens=20, banned_token_ids=sorted(set(range(397)) - set(letters)))
         plain = engine.generate(IMAGE, **request)
         assert set(takers) <= {"dflash", None} and takers[0] == "dflash"

@@ -118,7 +118,7 @@ def test_image_rows_come_as_mosaic_global_view_and_separator(engine, folder):
     views = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     assert views["num_local_patches"] == [9, 0, 2]
     theirs = torch.cat(reference_model(folder).get_image_features(**views).pooler_output)
-    ours = trace(engine._device, engine._prepare(None, images=images, prompt="Read").prompt, [0])
+    ours = trace(engine._device, engine.prepare(None, images=images, prompt="Read").prompt, [0])
     assert_close(ours.image_rows, theirs.numpy(), 2e-5)
 
 
@@ -175,7 +175,7 @@ def test_a_step_is_routed_in_its_graph_and_counts_only_the_chosen_experts(artifa
 def test_lanes_change_no_token(engine):
     images, ask = [IMAGE, noise_image(60, 90), noise_image(99, 210)], dict(max_new_tokens=8)
     alone = [engine.generate(image, speculation="off", **ask).token_ids for image in images]
-    with Engine.load(engine._device.artifact.path, "cpu", lanes=3) as shared:
+    with Engine.load(engine.artifact.path, "cpu", lanes=3) as shared:
         assert [result.token_ids for result in shared.generate(images, **ask)] == alone
 
 
@@ -288,5 +288,5 @@ def test_each_expert_is_int8_by_its_own_channels(artifact, folder, monkeypatch, 
     theirs = jina_ocr.oracle(folder, reference_inputs(folder, [IMAGE], "Read"), 6)
     with Engine.load(artifact("jina-ocr", quantize=scheme), device) as engine:
         assert_close(forced_trace(engine, [IMAGE], "Read", theirs.token_ids).logits, theirs.logits, 2e-5)
-        weights = engine._device.artifact.weights
+        weights = engine.artifact.weights
     assert weights["model.layers.1.mlp.experts.down_proj.int8"].spec.dtype == "int8"

@@ -103,11 +103,11 @@ def test_the_limit_cuts_a_block_that_was_denoised_whole(on_cpu, folder, limit):
 def test_a_stop_token_ends_the_output_inside_a_block(engine, folder):
     theirs = denoise(folder, reference_inputs(folder, [], "a"), 3 * BLOCK, denoising_steps=2).token_ids
     end = next(i for i in range(BLOCK + 1, 2 * BLOCK - 1) if theirs[i] not in theirs[:i])
-    engine._processor.stop_tokens = [theirs[end]]
+    engine.processor.stop_tokens = [theirs[end]]
     stream = engine.stream(prompt="a", denoising_steps=2)
     text, result = "".join(stream), stream.result
     assert (result.token_ids, result.finish_reason) == (theirs[: end + 1], "stop")
-    assert text == result.raw_text == engine._processor.decode(theirs[:end])
+    assert text == result.raw_text == engine.processor.decode(theirs[:end])
     assert result.stats.target_passes == 4
 
 

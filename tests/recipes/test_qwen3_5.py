@@ -26,8 +26,8 @@ CROPS = [noise_image(64 + 32 * i, 70, i) for i in range(5)]
 
 
 def together(engine, asks):
-    requests = (engine._prepare(image, **ENDLESS | ask) for image, ask in zip(CROPS, asks, strict=False))
-    return list(engine._outcomes(requests, ()))
+    requests = (engine.prepare(image, **ENDLESS | ask) for image, ask in zip(CROPS, asks, strict=False))
+    return list(engine.run_many(requests))
 
 
 def alone(folder, asks):
@@ -131,7 +131,7 @@ def test_an_untied_head_after_a_last_layer_that_is_a_delta_net(artifact, checkpo
     folder = checkpoint("qwen3.5-untied", write)
     theirs = reference_trace(folder, support.reference_inputs(folder, CROPS[:1], "Read"), 6)
     with Engine.load(artifact("qwen3.5-untied", write, recipe=OVIS.name, prefill_chunk=64), device) as engine:
-        engine._processor = engine._processor.with_pixels(4096, None)
+        engine.processor = engine.processor.with_pixels(4096, None)
         assert_close(forced_trace(engine, CROPS[:1], "Read", theirs.token_ids).logits, theirs.logits, 2e-5)
 
 

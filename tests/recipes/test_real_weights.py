@@ -39,7 +39,7 @@ def read(engine, name, **options):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_tiles_and_prompt_ids_are_the_stored_ones(engine, name):
-    prompt = engine._prepare(CASES / PAGES[name]["image"], prompt=PAGES[name]["prompt"]).prompt
+    prompt = engine.prepare(CASES / PAGES[name]["image"], prompt=PAGES[name]["prompt"]).prompt
     tiles = prompt.pictures[0].inputs["pixels"].transpose(0, 3, 1, 2)
     assert hashlib.sha256(tiles.tobytes()).hexdigest() == PAGES[name]["tiles_sha256"]
     assert prompt.ids.tolist() == PAGES[name]["prompt_token_ids"]

@@ -82,13 +82,13 @@ def test_whole_and_ragged_windows_give_transformers_rows(folder, engine, grid):
     image = noise_image(28 * grid[1], 28 * grid[0])  # the last has the emptiest packs, at this engine's limit
     inputs = teleocr.reference_inputs(folder, [image], "")
     theirs = teleocr.reference_model(folder).model.visual(inputs["pixel_values"], inputs["image_grid_thw"])
-    ours = trace(engine._device, engine._prepare(image).prompt, [0]).image_rows
+    ours = trace(engine._device, engine.prepare(image).prompt, [0]).image_rows
     assert_close(ours, theirs.pooler_output.detach().numpy(), 2e-5)
 
 
 def test_windowed_blocks_attend_over_64_patches_however_large_the_image(engine):
     (step, *_) = engine._device.programs["vision"].steps
-    nodes = engine._device.artifact.network(step.engine).nodes
+    nodes = engine.artifact.network(step.engine).nodes
     shapes = [node["shape"] for node in nodes if node["op"] == "attention"]
     assert shapes == [[-1, 2, 64, 80], [1, 2, -1, 80]] * 2
     assert engine._device.buffers["vision.members"].shape == (400 // 12 + 4, 64)

@@ -36,7 +36,7 @@ def test_every_stop_token_is_honoured(artifact, device, stop):
     folder = artifact(f"stops-{stop[2:5]}", lambda folder: write_speaker(folder, [["\nab", stop, "c"]]))
     with Engine.load(folder, device) as engine:
         result = engine.generate(IMAGE, speculation="off")
-        assert engine._processor.decode(result.token_ids) == f"ab{stop}"
+        assert engine.processor.decode(result.token_ids) == f"ab{stop}"
     assert (result.raw_text, result.finish_reason, len(result.logprobs)) == ("ab", "stop", 3)
     assert result.stats.target_passes == 2
 
@@ -138,7 +138,7 @@ def test_a_closed_engine_says_so(engine):
 
 @pytest.mark.parametrize("size", [(1000, 1000), (567, 567), (4000, 90), (30, 5900), (867, 6771)])
 def test_an_image_over_the_budget_is_scaled_to_fit(engine, size):
-    prompt = engine._prepare(noise_image(*size)).prompt
+    prompt = engine.prepare(noise_image(*size)).prompt
     over = size != (567, 567) and size != (30, 5900)
     assert 200 < prompt.pictures[0].tokens <= 400
     assert bool(prompt.warnings) == over and all("scaled down" in warning for warning in prompt.warnings)

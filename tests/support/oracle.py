@@ -47,7 +47,7 @@ def reference_trace(folder, inputs, tokens, **options):
 
 def forced_trace(engine, images, text, token_ids):
     """Our logits for each of `token_ids`, having been fed the ones before it."""
-    return trace(engine._device, engine._prepare(None, images=images, prompt=text).prompt, token_ids)
+    return trace(engine._device, engine.prepare(None, images=images, prompt=text).prompt, token_ids)
 
 
 def assert_close(ours, theirs, tolerance):

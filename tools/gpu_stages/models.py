@@ -102,8 +102,8 @@ def speculation(bench: Bench) -> None:
                     )
 
 
-def _speculate(engine: Engine, drafter: str, options: dict[str, Any], small: bool) -> dict[str, int]:
-    stops = engine._processor.stop_tokens
+def _speculate(engine: Engine, drafter: Any, options: dict[str, Any], small: bool) -> dict[str, int]:
+    stops = engine.processor.stop_tokens
     options = {"max_new_tokens": 8 if small else 48, "banned_token_ids": stops, "loop_guard": False} | options
     image = noise_image(56, 56)
     plain = engine.generate(image, speculation="off", **options)
@@ -113,7 +113,7 @@ def _speculate(engine: Engine, drafter: str, options: dict[str, Any], small: boo
     results["lanes"] = engine.generate([noise_image(90, 60), image, noise_image(30, 70)], **options)[1]
     for title, right in scripted.FORCED.items():
         with mock.patch(
-            *scripted.forcing(plain.token_ids, right, engine._manifest.buffers["logits"].shape[1])
+            *scripted.forcing(plain.token_ids, right, engine.artifact.manifest.buffers["logits"].shape[1])
         ):
             results[title] = engine.generate(image, speculation="lookup", **options)
     for title, result in results.items():

@@ -103,10 +103,10 @@ def decode_against_transformers(bench: Bench) -> None:
     image, repeats = (noise_image(60, 40), 1) if bench.small else (noise_image(700, 300), 3)
 
     with Engine.load(artifact(bench, model), "cuda", kernels="fused") as engine:
-        stops, ids = list(engine._processor.stop_tokens), engine._prepare(image).prompt.ids.tolist()
+        stops, ids = list(engine.processor.stop_tokens), engine.prepare(image).prompt.ids.tolist()
 
         def read(picture: Any) -> Answer:
-            options = {"banned_token_ids": stops, "max_new_tokens": tokens, "loop_guard": False}
+            options: dict[str, Any] = {"banned_token_ids": stops, "max_new_tokens": tokens, "loop_guard": False}
             result = engine.generate(picture, speculation="off", **options)
             total = sum(vars(result.stats.seconds).values())
             return Answer(len(result.token_ids), total - result.stats.seconds.decode, total)

@@ -28,9 +28,9 @@ def full_size(bench: Bench) -> None:
     images = {"crop": (60, 40)} if bench.small else {"crop": (700, 300), "page": (1700, 2200)}
     tokens = tokens_to_time(bench)
 
-    def fastest(engine: Engine, size: tuple[int, int], speculation: str = "off") -> Result:
-        options = {
-            "banned_token_ids": engine._processor.stop_tokens,
+    def fastest(engine: Engine, size: tuple[int, int], speculation: Any = "off") -> Result:
+        options: dict[str, Any] = {
+            "banned_token_ids": engine.processor.stop_tokens,
             "max_new_tokens": tokens,
             "loop_guard": False,
         }

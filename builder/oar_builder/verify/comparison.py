@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from oar_runtime.artifact import Artifact
-from oar_runtime.decoding.tracing import trace
 from oar_runtime.engine import Engine
 from oar_runtime.errors import InputError
 from oar_runtime.processor import Picture
@@ -55,8 +54,9 @@ def compare(
     engine: Engine, reference: Any, image: Image.Image, task: str | None, tokens: int
 ) -> Iterator[Finding]:
     """Each stage is built on the ones before it, so the first that differs is the one to look at."""
-    processor, (_, text) = engine._processor, engine._task_and_text(task, None)
-    prompt = engine._prepare(image, prompt=text).prompt
+    processor, text = engine.processor, engine.prepare(image, task=task).text
+    request = engine.prepare(image, prompt=text)  # as a free prompt, which is all that transformers knows
+    prompt = request.prompt
     if prompt.warnings:
         raise InputError(f"{prompt.warnings[0]} transformers would not. Compare on a smaller image.")
     (picture,), ids = prompt.pictures, prompt.ids.tolist()
@@ -73,10 +73,10 @@ def compare(
     finding = _close("pixels", pixels, their_pixels, 0.01 / 255)
     yield finding._replace(detail=finding.detail + ", at the recipe's bounds on the area" * other_areas)
 
-    tolerance = TOLERANCE["fp32" if engine.device == "cpu" else engine._manifest.dtype]
-    tokens = min(tokens, engine._manifest.limits["max_context"] - len(ids))
+    tolerance = TOLERANCE["fp32" if engine.device == "cpu" else engine.artifact.manifest.dtype]
+    tokens = min(tokens, engine.max_context - len(ids))
     theirs = reference.run(image, ids, tokens, processor.stop_tokens)
-    ours = trace(engine._device, prompt, theirs.token_ids)
+    ours = engine.trace(request, theirs.token_ids)
     entering = ours.image_rows[:, : theirs.image_rows.shape[1]]  # DeepStack's parts show in the logits
     yield _close("image rows", entering, theirs.image_rows, tolerance)
     yield _close("teacher-forced logits", ours.logits, theirs.logits, tolerance)

@@ -1,9 +1,10 @@
-"""The bytes that a plain decode step cannot avoid reading: its weights and the live cache."""
+"""The bytes that a plain decode step cannot avoid reading: its weights and the live KV cache."""
 
 import functools
 from dataclasses import dataclass
 
 from ..artifact import Artifact
+from ..artifact.capabilities import Capabilities
 from ..artifact.program import LaunchKernel, RunEngine
 
 _GROWTH = {"bf16": 2, "fp16": 2, "int8": 4, "fp8": 4}  # the cpu device holds these as float32
@@ -16,9 +17,8 @@ class StepBytes:
 
     @classmethod
     def of(cls, artifact: Artifact, *, on_cpu: bool) -> "StepBytes":
-        """A model that writes by diffusion has `denoise` for its step."""
         programs, specs = artifact.manifest.programs, artifact.specs
-        program = programs.get("decode") or programs["denoise"]
+        program = programs[Capabilities.of(programs).plain_step]
         lookups = functools.cache(lambda engine: artifact.network(engine).lookups())
         weights, cache = program.weight_bytes - program.copied_bytes, 0
         for step in program.steps:
@@ -37,5 +37,5 @@ class StepBytes:
         return cls(weights, cache)
 
     def mean(self, prompt_tokens: int, tokens: int) -> float:
-        """Over a request, whose cache grows by a row for each token."""
+        """The mean bytes a step over a request, whose KV cache grows by a row for each token."""
         return self.weights + self.cache_per_token * (prompt_tokens + tokens / 2)

@@ -44,11 +44,11 @@ def measure(
     """`settings` are values of `speculation`, and `request` has the other options of `generate`."""
     started = time.perf_counter()
     with load() as engine, ExitStack() as stack:
-        load_seconds, artifact = time.perf_counter() - started, engine._device.artifact
+        load_seconds, artifact = time.perf_counter() - started, engine.artifact
         options = {setting: {**request, "speculation": setting} for setting in settings}
         for given in options.values():
             for sample in samples:
-                engine._check(hint=sample.hint, **given)
+                engine.check_options(hint=sample.hint, **given)
         progress("Warming up")
         first = _alone(engine, samples[0], options[settings[0]])
 
@@ -120,7 +120,7 @@ def _alone(engine: Engine, sample: Sample, options: Mapping[str, Any]) -> _Timed
 
 def _at_once(engine: Engine, samples: Sequence[Sample], options: Mapping[str, Any]) -> _Timed:
     """By threads and not as a list, because each image has its own hint."""
-    cancel, steps, started = threading.Event(), engine._scheduler.steps, time.perf_counter()
+    cancel, steps, started = threading.Event(), engine.decode_steps, time.perf_counter()
 
     def read(sample: Sample) -> Result:
         return engine.generate(sample.image, hint=sample.hint, cancel=cancel, **options)
@@ -130,7 +130,7 @@ def _at_once(engine: Engine, samples: Sequence[Sample], options: Mapping[str, An
             results = list(pool.map(read, samples))
         finally:
             cancel.set()
-    return _Timed(time.perf_counter() - started, results, engine._scheduler.steps - steps)
+    return _Timed(time.perf_counter() - started, results, engine.decode_steps - steps)
 
 
 def _median(timed: Sequence[_Timed]) -> _Timed:

@@ -85,10 +85,10 @@ def read_samples(
 ) -> list[Sample]:
     """A sample for each page. As in `ocr`, a PDF's own text is the hint unless one is given."""
     samples = []
-    for sheet in read_inputs(images, reading):
-        if sheet.image is None:
-            raise InputError(placed_error(sheet, sheet.error or ""))
-        samples.append(Sample(place_of(sheet), sheet.image, own_hint(sheet) or None))
+    for page in read_inputs(images, reading):
+        if page.image is None:
+            raise InputError(placed_error(page, page.error or ""))
+        samples.append(Sample(place_of(page), page.image, own_hint(page) or None))
     if not samples:
         raise InputError("There is no image to time. Name a picture, a PDF or a folder that holds some.")
     hints = list(hints) * (len(samples) if len(hints) == 1 else 1)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 from rich.console import Console
 
+from .. import __version__
 from ..artifact.building import BuildFailedError
 from ..documents.markup.escaping import printable
 from ..errors import OarError
@@ -24,6 +25,12 @@ class _Warnings(logging.Handler):
 
 
 class Group(click.Group):
+    """A command with `--version`, which prints warnings and errors in one line each."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        click.version_option(__version__, message="oar-trt %(version)s")(self)
+
     def invoke(self, ctx: click.Context) -> Any:
         log, handler = logging.getLogger("oar"), _Warnings(logging.WARNING)
         log.addHandler(handler)

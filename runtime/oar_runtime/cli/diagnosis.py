@@ -7,11 +7,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from importlib.metadata import PackageNotFoundError, version
 from typing import Literal, NamedTuple
 
 from oar_plugins import nvrtc
 
+from .. import __version__
 from ..devices.cuda.driver import (
     MIN_DRIVER,
     CudaError,
@@ -48,7 +48,9 @@ class Finding(NamedTuple):
 
 def diagnose(device: str = "auto", engine: str | None = None) -> Iterator[Finding]:
     """Having no GPU is a warning for `auto`, which then runs on the CPU, and a failure for `cuda`."""
-    yield _release()
+    yield Finding(
+        "oar-trt", "ok", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
     card = None
     if device == "cpu":
         yield from _skipped("--device cpu needs none", "driver", "card")
@@ -74,14 +76,6 @@ def diagnose(device: str = "auto", engine: str | None = None) -> Iterator[Findin
 
 def _skipped(reason: str, *names: str) -> list[Finding]:
     return [Finding(name, "skipped", reason) for name in names]
-
-
-def _release() -> Finding:
-    try:
-        release = version("oar-trt")
-    except PackageNotFoundError:
-        release = "not installed"
-    return Finding("oar-trt", "ok", f"{release}, Python {platform.python_version()}, {platform.platform()}")
 
 
 def _driver(absent: Status) -> Finding:
@@ -203,7 +197,9 @@ def _engine(path: str, device: str) -> list[Finding]:
             if engine.device == "cpu":
                 return found
             name, reason = engine.kernels
-            fell_back = name != "fused" and any(each.fused for each in engine._manifest.programs.values())
+            fell_back = name != "fused" and any(
+                each.fused for each in engine.artifact.manifest.programs.values()
+            )
     except (OarError, OSError) as error:
         return [Finding("engine", "failed", f"{path} does not load", str(error))]
     remedy = "Please report this with the output of `oar-run doctor --json`." if fell_back else None

@@ -41,14 +41,14 @@ def _check_pages(context: click.Context, parameter: click.Parameter, pages: str 
     return pages
 
 
-def own_hint(sheet: SourcePage) -> str:
+def own_hint(page: SourcePage) -> str:
     """A PDF page's text layer."""
-    return (sheet.text_layer.text() or "")[:MAX_HINT]
+    return (page.text_layer.text() or "")[:MAX_HINT]
 
 
-def place_of(sheet: SourcePage) -> str:
-    return f"{sheet.source}, page {sheet.number}" if sheet.count > 1 else sheet.source
+def place_of(page: SourcePage) -> str:
+    return f"{page.source}, page {page.number}" if page.count > 1 else page.source
 
 
-def placed_error(sheet: SourcePage, error: str) -> str:
-    return error if sheet.source in error else f"{place_of(sheet)}: {error}"
+def placed_error(page: SourcePage, error: str) -> str:
+    return error if page.source in error else f"{place_of(page)}: {error}"

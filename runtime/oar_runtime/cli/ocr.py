@@ -54,18 +54,18 @@ def ocr(
     """Read images, and print their text."""
     request = setup.request(task, prompt)
     hinted = read_text(hint) if hint else None
-    with closing(read_inputs(images, reading)) as sheets:
+    with closing(read_inputs(images, reading)) as pages:
         unreadable = []
-        while (sheet := next(sheets, None)) and sheet.image is None:
-            unreadable.append(sheet)
-            _show(sheet, sheet.error or "", raw, as_json)
-        if sheet is None:  # with nothing to read, there is no need to load an engine, or to build one
+        while (page := next(pages, None)) and page.image is None:
+            unreadable.append(page)
+            _show(page, page.error or "", raw, as_json)
+        if page is None:  # with nothing to read, there is no need to load an engine, or to build one
             sys.exit(1 if unreadable else 0)
         failed = bool(unreadable)
         with setup.load() as engine:
-            engine._check(hint=hinted, **request)
-            read = _live if raw and not as_json else _side_by_side
-            for count, (done, outcome) in enumerate(read(engine, chain([sheet], sheets), hinted, request)):
+            engine.check_options(hint=hinted, **request)
+            read = _live if raw and not as_json else _batched
+            for count, (done, outcome) in enumerate(read(engine, chain([page], pages), hinted, request)):
                 failed |= isinstance(outcome, str)
                 if count and not (as_json or raw or isinstance(outcome, str)):
                     click.echo()
@@ -73,57 +73,57 @@ def ocr(
     sys.exit(1 if failed else 0)
 
 
-def _side_by_side(
-    engine: Engine, sheets: Iterator[SourcePage], hint: str | None, request: dict[str, Any]
+def _batched(
+    engine: Engine, pages: Iterator[SourcePage], hint: str | None, request: dict[str, Any]
 ) -> Iterator[tuple[SourcePage, Result | str]]:
     started: deque[SourcePage] = deque()
 
-    def prepared(sheet: SourcePage) -> Request | OarError:
-        started.append(replace(sheet, image=None))
-        if sheet.image is None:
-            return InputError(sheet.error)
+    def prepared(page: SourcePage) -> Request | OarError:
+        started.append(replace(page, image=None))
+        if page.image is None:
+            return InputError(page.error)
         try:
-            return engine._prepare(sheet.image, hint=hint or own_hint(sheet), **request)
+            return engine.prepare(page.image, hint=hint or own_hint(page), **request)
         except OarError as error:
             return error
 
-    for outcome in engine._outcomes(map(prepared, sheets)):
+    for outcome in engine.run_many(map(prepared, pages)):
         if not isinstance(outcome, (Result, OarError)):
             raise outcome
         yield started.popleft(), outcome if isinstance(outcome, Result) else str(outcome)
 
 
 def _live(
-    engine: Engine, sheets: Iterator[SourcePage], hint: str | None, request: dict[str, Any]
+    engine: Engine, pages: Iterator[SourcePage], hint: str | None, request: dict[str, Any]
 ) -> Iterator[tuple[SourcePage, Result | str]]:
     """One at a time, printing the text as it comes."""
-    for sheet in sheets:
+    for page in pages:
         try:
-            if sheet.image is None:
-                raise InputError(sheet.error)
-            with engine.stream(sheet.image, hint=hint or own_hint(sheet), **request) as stream:
+            if page.image is None:
+                raise InputError(page.error)
+            with engine.stream(page.image, hint=hint or own_hint(page), **request) as stream:
                 for piece in stream:
                     click.echo(_for_output(piece), nl=False)
                 click.echo()
-                yield sheet, stream.result
+                yield page, stream.result
         except OarError as error:
-            yield sheet, str(error)
+            yield page, str(error)
 
 
-def _show(sheet: SourcePage, outcome: Result | str, raw: bool, as_json: bool) -> None:
-    place = place_of(sheet)
+def _show(page: SourcePage, outcome: Result | str, raw: bool, as_json: bool) -> None:
+    place = place_of(page)
     if as_json:
-        line = {"file": sheet.source, **({"page": sheet.number} if sheet.count > 1 else {})}
+        line = {"file": page.source, **({"page": page.number} if page.count > 1 else {})}
         click.echo(
             utf8(to_json(line | ({"error": outcome} if isinstance(outcome, str) else outcome.to_dict())))
         )
     elif not raw and isinstance(outcome, Result):
         click.echo(_for_output(outcome.text))
     if isinstance(outcome, str):
-        say(f"error: {placed_error(sheet, outcome)}", "red")
+        say(f"error: {placed_error(page, outcome)}", "red")
         return
-    explained = any("filled the context" in warning for warning in outcome.warnings)
-    ending = None if explained and outcome.finish_reason == "length" else ENDINGS.get(outcome.finish_reason)
+    explained = outcome.filled_context and outcome.finish_reason == "length"
+    ending = None if explained else ENDINGS.get(outcome.finish_reason)
     for warning in (*outcome.warnings, *filter(None, [ending])):
         say(f"warning: {place}: {warning}", "yellow")
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from ..options import SPECULATION, Options
 
 @dataclass(frozen=True)
 class Setup:
+    """The values of those flags."""
+
     engine: str | Path | None  # a string may be a URL or a repository
     model: str | None
     recipe: str | None
@@ -50,6 +52,20 @@ def _token_ids(context: click.Context, parameter: click.Parameter, text: str | N
         raise click.BadParameter(f"{text!r} is not a list of token ids. Write it as 5,17,204.") from None
 
 
+def _generation_flag(option: Field[Any]) -> Callable[..., Any]:
+    """An option's flag, whose value is None unless it is given."""
+    flag, kind = option.name.replace("_", "-"), option.metadata["rule"].type
+    forms: dict[type, dict[str, Any]] = {
+        bool: {"flag_value": False, "default": None},
+        list: {"metavar": "ID,ID", "callback": _token_ids},
+        str: {"type": click.Choice(SPECULATION)},
+    }
+    spelling = f"--no-{flag}" if kind is bool else f"--{flag}"
+    return click.option(
+        spelling, option.name, help=option.metadata["help"], **forms.get(kind, {"type": kind})
+    )
+
+
 _FLAGS = [
     click.option("--engine", metavar="DIR|PACK|REPO|URL", help="A compiled artifact."),
     click.option("--model", metavar="NAME|REPO|DIR", help="A model to build once and keep in the cache."),
@@ -63,40 +79,13 @@ _FLAGS = [
         type=click.Choice(KERNEL_CHOICES),
         default="auto",
         show_default=True,
-        help="Which steps decode on a GPU. auto checks and times both, once for each card.",
+        help="Which steps decode on a GPU. auto checks and times both, once for each GPU.",
     ),
     click.option("--no-graph", is_flag=True, help="Launch CUDA steps one by one."),
     click.option(
         "--rounding", is_flag=True, help="On the CPU, round to the artifact's dtype as a GPU would."
     ),
-    click.option(
-        "--max-new-tokens", type=int, help="[default: the model's, or 8192; the context may leave fewer]"
-    ),
-    click.option(
-        "--timeout", type=float, metavar="SECONDS", help="For each image or region; keeps the text."
-    ),
-    click.option("--no-loop-guard", is_flag=True, help="Let a model that repeats itself run on."),
-    click.option("--speculation", type=click.Choice(SPECULATION), help="[default: auto]"),
-    click.option("--draft-tokens", type=int, help="[default: the drafter's own, from 3 to 15]"),
-    click.option(
-        "--confidence-threshold", type=float, help="Block diffusion fixes tokens above this.  [default: 0.95]"
-    ),
-    click.option("--denoising-steps", type=int, help="The most passes over a block.  [default: its size]"),
-    click.option("--temperature", type=float, help="0 is greedy.  [default: the model's, or 0]"),
-    click.option("--top-k", type=int, help="Sample among this many tokens."),
-    click.option("--top-p", type=float, help="Sample among the tokens that make up this probability."),
-    click.option("--seed", type=int, help="Makes sampling repeatable."),
-    click.option("--repetition-penalty", type=float, help="Divides the logits of tokens seen so far."),
-    click.option("--presence-penalty", type=float, help="Subtracted for a token already generated."),
-    click.option("--frequency-penalty", type=float, help="Subtracted for each time it was generated."),
-    click.option("--no-repeat-ngram-size", type=int, help="Never repeat this many tokens in a row."),
-    click.option("--no-repeat-ngram-window", type=int, help="Look only this far back for them."),
-    click.option(
-        "--no-repeat-ngram-allow", metavar="ID,ID", callback=_token_ids, help="Tokens exempt from that."
-    ),
-    click.option(
-        "--banned-token-ids", metavar="ID,ID", callback=_token_ids, help="Tokens never to generate."
-    ),
+    *map(_generation_flag, fields(Options)),
 ]
 
 
@@ -112,7 +101,6 @@ def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
             )
         if engine and given["recipe"]:
             raise click.UsageError("A compiled engine knows its recipe. Leave out --recipe.")
-        given["loop_guard"] = False if given.pop("no_loop_guard") else None
         options = {
             field.name: value for field in fields(Options) if (value := given.pop(field.name)) is not None
         }

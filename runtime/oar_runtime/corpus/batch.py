@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from ..detectors import Thresholds
-from ..documents import InputOptions
+from ..documents import Detector, InputOptions
 from ..documents.files import to_json, utf8
 from ..documents.inputs.ranges import Pages
 from ..engine import Engine
 from ..errors import InputError
+from ..options import GenerationOptions
 from .job import DocumentJob, Outcome
 
 Batch = dict[str, np.ndarray]
@@ -34,13 +35,13 @@ class BatchParser:
         *,
         column: str = "path",
         overlay: bool = False,
-        layout: Any = "auto",
+        layout: str | os.PathLike[str] | Detector | None = "auto",
         layout_threshold: Thresholds = None,
         pages: Pages = None,
         dpi: float | None = None,
         password: str | None = None,
         rotate: int = 0,
-        **options: Any,
+        **options: Unpack[GenerationOptions],
     ) -> None:
         self._column, self._overlay = column, overlay
         self._output = None if output is None else Path(output)

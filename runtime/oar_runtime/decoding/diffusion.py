@@ -6,30 +6,30 @@ import numpy as np
 
 from oar_plugins.diffusion import Unmask
 
-from ..artifact.program import LaunchKernel
 from ..devices.base import Device
 from ..errors import InputError
 from ..options import DIFFUSION_OPTIONS, MASKING_OPTIONS, Options
 from .lane import Lane
-from .sequence import Job
-from .speculation.controller import Pacer
+from .sequence import Sequence
+from .speculation.controller import SpeculationController
 
 # A pass queued after the stop still reads every weight, and a crop may need only a few in all.
 PASSES_AHEAD = 2
 
 
 def unmask_kernel(device: Device) -> Unmask:
-    step = device.programs["denoise"].steps[-1]
-    assert isinstance(step, LaunchKernel) and isinstance(step.plugin, Unmask)
-    return step.plugin
+    assert device.capabilities.unmask
+    return device.capabilities.unmask
 
 
 class DiffusionLane(Lane):
-    def sit(self, *, alone: bool) -> None:
+    """A lane whose history ends in a block of mask tokens."""
+
+    def upload(self, *, batched: bool) -> None:
         """Starts a block, and so forgets any work on an unfinished one."""
         kernel = unmask_kernel(self.device)
         self.state["block_passes"], self.state["passes"] = 0, max(0, self.state["passes"])
-        super().sit(alone=alone)
+        super().upload(batched=batched)
         self._write("history", np.full(kernel.rows, kernel.mask_token), len(self.tokens))
 
     def first_chunk_rows(self, tokens: int) -> int:
@@ -45,7 +45,9 @@ class DiffusionLane(Lane):
             yield slots
 
 
-class DiffusionJob(Job):
+class DiffusionSequence(Sequence):
+    """A sequence that is written a block at a time."""
+
     lane_type = DiffusionLane
 
     @classmethod
@@ -73,7 +75,7 @@ class DiffusionJob(Job):
     def first_token(self) -> None:
         """Prefill gives none."""
 
-    def round(self, pacer: Pacer) -> None:
+    def round(self, controller: SpeculationController) -> None:
         lane = self.lane
         for _ in range(min(lane.device.queue_depth, PASSES_AHEAD)):
             lane.device.run("denoise")

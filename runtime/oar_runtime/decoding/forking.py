@@ -1,4 +1,4 @@
-"""Fork decoding: a token of the parent starts a branch, which reads the parent's cache where it lies."""
+"""Fork decoding: a token of the parent starts a branch, which reads the parent's KV cache where it lies."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..result import FinishReason
-from .sequence import Job, Round
+from .sequence import Round, Sequence
 
 _ENDINGS: dict[FinishReason | None, str] = {
     "length": "reached the token limit",
@@ -15,10 +15,10 @@ _ENDINGS: dict[FinishReason | None, str] = {
 }
 
 
-class ForkingJob(Job):
-    """Its result is its own tokens, with each fork token replaced by that branch's tokens."""
+class ForkingSequence(Sequence):
+    """A parent sequence, in whose result each fork token is replaced by that branch's tokens."""
 
-    may_spawn = True
+    may_fork = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -30,7 +30,7 @@ class ForkingJob(Job):
         self._spliced: list[tuple[int, float]] = []
         self._splicing = self._splice()
         self._round: Round | None = None
-        self._in_round: list[tuple[Job, int]] = []
+        self._in_round: list[tuple[Sequence, int]] = []
         self._rounds = self._peak = 0
 
     @property
@@ -38,7 +38,7 @@ class ForkingJob(Job):
         return self._reason is None
 
     def interrupted(self) -> bool:
-        """Also passes on what the branches have added, and ends once they all have."""
+        """Streams what the branches have added too, and ends once they all have ended."""
         if not super().interrupted():
             outcomes = [branch.outcome for branch in self._branches.values()]
             errors = [error for error in outcomes if isinstance(error, Exception)]
@@ -48,24 +48,24 @@ class ForkingJob(Job):
                 self._conclude(next((reason for reason in reasons if reason and reason != "stop"), "stop"))
         return self.outcome is not None
 
-    def take(self, round: Round) -> None:
+    def append_tokens(self, round: Round) -> None:
         seen = len(self._ids)
         self.count(self, round)
-        super().take(Round(0))
+        super().append_tokens(Round(0))
         for index in range(seen, len(self._ids)):
             if self._ids[index] == self._fork:
                 self._branches[index] = branch = Branch(self, len(self.request.prompt.ids) + index)
-                self.spawned.append(branch)
+                self.new_branches.append(branch)
 
-    def count(self, member: Job, round: Round) -> None:
-        """Members that share a round spend its time, and its steps, only once."""
+    def count(self, member: Sequence, round: Round) -> None:
+        """Adds a round to the statistics, once however many of its branches shared it."""
         if round is not self._round:
             self._round, self._in_round = round, []
             self._seconds.decode += round.seconds
         passes = member.new_passes()
         self._rounds += max(0, passes - max((other for _, other in self._in_round), default=0))
         self._in_round.append((member, passes))
-        self._peak = max(self._peak, sum(job is not self for job, passes in self._in_round if passes))
+        self._peak = max(self._peak, sum(seq is not self for seq, passes in self._in_round if passes))
 
     def _finish(self, reason: FinishReason) -> None:
         self._reason = reason
@@ -108,17 +108,17 @@ class ForkingJob(Job):
         stats.rounds, stats.branches, stats.peak_branches = self._rounds, len(branches), self._peak
         stats.shared_tokens = sum(int(branch.lane.state["shared"]) for branch in branches)
         ids, logprobs = ([pair[part] for pair in self._spliced] for part in (0, 1))
-        filled = any(job.filled_context() for job in (self, *branches))
+        filled = any(seq.filled_context() for seq in (self, *branches))
         self.outcome = result = self._result(reason, list(map(int, ids)), logprobs, stats, filled)
         for number, branch in enumerate(branches, 1):  # the text goes on after these, which hides the gap
             if ending := _ENDINGS.get(branch.reason):
                 result.warnings.append(f"Branch {number} of {len(branches)} is cut short: it {ending}.")
 
 
-class Branch(Job):
-    """Its prompt is the parent's text before the fork token, and then the child token. It cannot fork."""
+class Branch(Sequence):
+    """A child sequence, whose prompt is the parent's text before the fork token and then the child token."""
 
-    def __init__(self, parent: ForkingJob, prefix: int) -> None:
+    def __init__(self, parent: ForkingSequence, prefix: int) -> None:
         lane, prompt = parent.lane, parent.request.prompt
         prompt = replace(
             prompt,
@@ -128,8 +128,8 @@ class Branch(Job):
         )
         options = replace(parent.request.options, timeout=None)
         request = replace(parent.request, prompt=prompt, task=None, options=options)
-        super().__init__(lane.device, parent._processor, request, ())
-        self._parent, self.lender, self.borrowable = parent, parent, prefix
+        super().__init__(lane.device, parent._processor, request, [])
+        self._parent, self.parent, self.shared_prefix = parent, parent, prefix
         self.reason: FinishReason | None = None
         if not self.lane.room:
             self._finish("length")
@@ -142,9 +142,9 @@ class Branch(Job):
     def to_prefill(self) -> int:
         return self._parent.to_prefill() if self.lane.device.batch_invariant else super().to_prefill()
 
-    def take(self, round: Round) -> None:
+    def append_tokens(self, round: Round) -> None:
         self._parent.count(self, round)
-        super().take(round)
+        super().append_tokens(round)
 
     def follow(self) -> Iterator[tuple[int, float] | None]:
         index = 0

@@ -1,55 +1,58 @@
-"""Where each sequence lies in the cache pool."""
+"""The KV cache allocator: each sequence has one contiguous span of the pool's rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .sequence import Job
+from .sequence import Sequence
 
 ALIGNMENT = 16  # rows; that keeps every address that prefill binds a multiple of 256 bytes
 HEADROOM = 384  # tokens that a sequence must have room to add, to be admitted or to be given a neighbour
 
 
 @dataclass(frozen=True)
-class Pool:
+class KvPool:
+    """The pool's rows, and the sequences that hold spans of them."""
+
     rows: int
-    holders: Sequence[Job]
+    sequences: list[Sequence]
 
-    def shared(self, job: Job) -> int:
-        """The tokens that it can read from its lender's span."""
-        return job.borrowable if job.lender in self.holders else 0
+    def shared(self, seq: Sequence) -> int:
+        """The tokens that it can read from its parent's span."""
+        return seq.shared_prefix if seq.parent in self.sequences else 0
 
-    def base_for(self, job: Job) -> int | None:
-        return place(self.rows, self._taken(), _needs(job, prefills=not self.shared(job)) - self.shared(job))
+    def base_for(self, seq: Sequence) -> int | None:
+        """The row at which a new sequence's span can start, or None if it does not fit."""
+        return place(self.rows, self._taken(), _needs(seq, prefills=not self.shared(seq)) - self.shared(seq))
 
-    def fits_with_branches(self, job: Job, lanes: int) -> bool:
+    def fits_with_branches(self, seq: Sequence, lanes: int) -> bool:
         """Whether it would leave the room that branches need to run together."""
-        for_branches = lanes * min(HEADROOM, job.request.options.max_new_tokens)
-        return sum(self._taken().values()) + _needs(job, prefills=True) + for_branches <= self.rows
+        for_branches = lanes * min(HEADROOM, seq.request.options.max_new_tokens)
+        return sum(self._taken().values()) + _needs(seq, prefills=True) + for_branches <= self.rows
 
-    def after(self, job: Job) -> Job | None:
-        later = (other for other in self.holders if other.lane.base > job.lane.base)
+    def after(self, seq: Sequence) -> Sequence | None:
+        later = (other for other in self.sequences if other.lane.base > seq.lane.base)
         return min(later, key=lambda other: other.lane.base, default=None)
 
-    def span(self, job: Job) -> int:
-        """The tokens that a holder has room for."""
-        neighbour = self.after(job)
-        return (neighbour.lane.base if neighbour else self.rows) - int(job.lane.state["start"])
+    def span(self, seq: Sequence) -> int:
+        """The tokens that a sequence's span has room for."""
+        neighbour = self.after(seq)
+        return (neighbour.lane.base if neighbour else self.rows) - int(seq.lane.state["start"])
 
     def _taken(self) -> dict[int, int]:
         return {
-            job.lane.base: min(self.span(job), _needs(job, prefills=False)) - int(job.lane.state["shared"])
-            for job in self.holders
+            seq.lane.base: min(self.span(seq), _needs(seq, prefills=False)) - int(seq.lane.state["shared"])
+            for seq in self.sequences
         }
 
 
-def _needs(job: Job, *, prefills: bool) -> int:
+def _needs(seq: Sequence, *, prefills: bool) -> int:
     """The slots that it must have room for. One that `prefills` needs them for its padding too."""
-    length = len(job.lane.tokens)
-    if not job.decoding:
+    length = len(seq.lane.tokens)
+    if not seq.decoding:
         return length
-    doubled = length - job.borrowable if job.lender else 0  # so that a long branch seldom has to move
-    wanted = job.limit if job.reserve_all else min(job.limit, length + max(HEADROOM, doubled))
-    return max(wanted, job.lane.first_chunk_rows(length)) if prefills else wanted
+    doubled = length - seq.shared_prefix if seq.parent else 0  # so that a long branch seldom has to move
+    wanted = seq.limit if seq.reserve_all else min(seq.limit, length + max(HEADROOM, doubled))
+    return max(wanted, seq.lane.first_chunk_rows(length)) if prefills else wanted
 
 
 def place(pool: int, taken: Mapping[int, int], rows: int) -> int | None:

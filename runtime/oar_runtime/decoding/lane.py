@@ -1,4 +1,4 @@
-"""The host's handle on one sequence, whose state lives on the device."""
+"""The host's handle on one sequence's state on the device: uploads, prefill, steps and read-backs."""
 
 from collections.abc import Iterator
 
@@ -6,16 +6,16 @@ import numpy as np
 
 from oar_plugins.state import RECENT, STATE, Status, record, word_of, words
 
-from ..artifact.program import LaunchKernel
 from ..devices.base import Device
 from ..errors import DeviceError, InputError
 from ..processor import Prompt
 
 
 class Lane:
-    """It runs alone in the buffers `state`, `options` and `history`, or from a seat in their `lanes.` twins.
+    """One sequence's tokens, options and decoding state on the device.
 
-    After a read-back the host knows all that those hold, so moving between them is three small uploads.
+    They lie in the batch-1 buffers `state`, `options` and `history`, or at the lane's index in the `lanes.`
+    buffers of a batch. After a read-back the host knows all of them, so moving is three small uploads.
     """
 
     def __init__(self, device: Device, prompt: Prompt, limit: int, options: np.ndarray) -> None:
@@ -23,9 +23,9 @@ class Lane:
         self.device, self.prompt = device, prompt
         self.tokens: list[int] = prompt.ids.tolist()  # as of the last read-back
         self.logprobs: list[float] = []
-        self.seated = False
+        self.batched = False
         self.steps = 0  # queued while it ran alone
-        self._options, self._programs = options, target_programs(device)
+        self._options, self._programs = options, device.capabilities.step_programs
 
         self.state = record(np.zeros(words(STATE), np.int32), STATE)
         self.state["status"], self.state["limit"] = Status.RUNNING, limit
@@ -34,12 +34,13 @@ class Lane:
         self.state["passes"] = -1  # the first token belongs to prefill
 
     @property
-    def seat(self) -> int:
+    def index(self) -> int:
+        """Which lane this is. Stored kernels call the field `seat`."""
         return int(self.state["seat"])
 
-    def sit(self, *, alone: bool) -> None:
-        """Takes its seat among the lanes, or the buffers of the sequence that runs alone."""
-        self.seated, self.state["count"], self.state["drafts"] = not alone, len(self.tokens), 0
+    def upload(self, *, batched: bool) -> None:
+        """Writes its state to the buffers of the batch, or to the batch-1 buffers."""
+        self.batched, self.state["count"], self.state["drafts"] = batched, len(self.tokens), 0
         self._write("state", np.frombuffer(self.state.tobytes(), np.int32))
         self._write("options", self._options)
         self._write("history", np.array(self.tokens))
@@ -50,7 +51,7 @@ class Lane:
 
     @property
     def base(self) -> int:
-        """The first row of the cache pool that is its own."""
+        """The first row of the KV cache pool that is its own."""
         return int(self.state["start"] + self.state["shared"])
 
     @property
@@ -65,8 +66,8 @@ class Lane:
     def output(self) -> list[int]:
         return self.tokens[len(self.prompt.ids) :]
 
-    def see(self) -> Iterator[None]:
-        """Runs the image tower, pausing after each run."""
+    def encode_images(self) -> Iterator[None]:
+        """Runs the vision tower, yielding after each run."""
         at = 0
         views = (
             view for whole in self.prompt.pictures for view in (whole.views or {"vision": whole}).items()
@@ -89,11 +90,11 @@ class Lane:
         return (range(first, min(first + size, length)) for first in range(0, length, size))
 
     def first_chunk_rows(self, tokens: int) -> int:
-        """The rows of cache that prefill writes for a first chunk of so many tokens."""
+        """The rows of KV cache that prefill writes for a first chunk of so many tokens."""
         return self.device.padded_rows(tokens)
 
     def prefill(self, length: int | None = None) -> Iterator[int]:
-        """Caches its first tokens, or all, a chunk at a time, pausing after each with the number done."""
+        """Fills the KV cache for its first tokens, or all, in chunks. Yields the number done after each."""
         device, length = self.device, length or len(self.tokens)
         chunk, start = device.buffers["prefill.tokens"].shape[0], int(self.state["start"])
         ring = device.buffers["features"].shape[0] if "features" in device.buffers else 1
@@ -114,16 +115,16 @@ class Lane:
             yield slots.stop
 
     def resume(self, cached: int) -> None:
-        """Caches its tokens after the first `cached` by decode steps, as drafts whose verdict is dropped."""
-        tokens, most = self.tokens, max(self._programs)
-        for count in range(cached + 1, len(tokens), most):
+        """Fills the KV cache past its first `cached` tokens by verify steps, whose verdicts are dropped."""
+        tokens, rows = self.tokens, max(self._programs)
+        for count in range(cached + 1, len(tokens), rows):
             self.tokens = tokens[:count]
-            self.sit(alone=True)
-            if drafts := tokens[count:-1][: most - 1]:
+            self.upload(batched=False)
+            if drafts := tokens[count:-1][: rows - 1]:
                 self.propose(drafts)
             self.step(len(drafts))
         self.tokens, self.state["passes"] = tokens, max(0, self.state["passes"])
-        self.sit(alone=True)
+        self.upload(batched=False)
 
     def step(self, drafts: int = 0) -> str:
         """Queues one pass of the target, in the smallest program with room for the drafts, and names it."""
@@ -133,7 +134,7 @@ class Lane:
         return program
 
     def propose(self, drafts: list[int]) -> None:
-        """Only straight after `collect`, when the host knows where the history ends."""
+        """Uploads drafts. Call it only straight after `collect`, when the host knows where the history ends."""
         self._write("history", np.array(drafts), len(self.tokens))
         self.set("drafts", len(drafts))
 
@@ -147,9 +148,10 @@ class Lane:
 
     def collect(self) -> list[int]:
         """Waits for the queued steps, reads back once, and returns the tokens that they added."""
-        return self.absorb(record(self.device.read("state"), STATE))
+        return self.commit_tokens(record(self.device.read("state"), STATE))
 
-    def absorb(self, state: np.void) -> list[int]:
+    def commit_tokens(self, state: np.void) -> list[int]:
+        """Takes the accepted tokens from a state that was read back. The device has dropped the rest."""
         self.state = state
         new = np.arange(len(self.tokens), self.state["count"]) % RECENT
         tokens = self.state["recent_tokens"][new].tolist()
@@ -165,8 +167,8 @@ class Lane:
         return tokens
 
     def _write(self, buffer: str, values: np.ndarray, at: int = 0) -> None:
-        if self.seated:
-            buffer, at = f"lanes.{buffer}", at + self.seat * self.device.buffers[buffer].shape[0]
+        if self.batched:
+            buffer, at = f"lanes.{buffer}", at + self.index * self.device.buffers[buffer].shape[0]
         self.device.write(buffer, values, at)
 
     def _not_finite(self) -> DeviceError:
@@ -180,14 +182,3 @@ class Lane:
         return DeviceError(
             f"The logits are not finite at output token {len(self.output) + 1}, in {dtype}. {advice}"
         )
-
-
-def target_programs(device: Device) -> dict[int, str]:
-    """The decode and verify programs, by the rows that they take."""
-    return {
-        program_rows(device, name): name for name in device.programs if name.startswith(("decode", "verify"))
-    }
-
-
-def program_rows(device: Device, program: str) -> int:
-    return next(step.plugin.rows for step in device.programs[program].steps if isinstance(step, LaunchKernel))

@@ -1,24 +1,27 @@
-"""A round of decoding: draft, verify, roll back. Plain decoding is the case of no draft.
+"""A round of decoding: draft, verify, roll back the KV cache. Plain decoding is the case of no draft.
 
-The device accepts, rolls back and stops by itself, so the host queues as far ahead as it usefully can.
+The rollback is on the device: the `Verify` kernel (oar_plugins/stepping.py) advances the sequence's length over the
+accepted drafts only, and later steps overwrite the rest. It also stops the sequence, so the host can queue ahead.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from .lane import Lane, program_rows
-from .speculation.controller import Pacer
+from .lane import Lane
+from .speculation.controller import SpeculationController
 from .speculation.drafter import Drafter
 
-MAX_ROWS_A_ROUND = 80  # of cache: four queued verifications of 16 rows, and a draft block beyond them
+MAX_ROWS_A_ROUND = 80  # of KV cache: four queued verifications of 16 rows, and a draft block beyond them
 
 
-def round_alone(lane: Lane, drafters: Sequence[Drafter], pacer: Pacer) -> None:
-    """Reads back once. The first drafter that has a draft takes the round."""
-    started = pacer.clock()
+def round_alone(lane: Lane, drafters: list[Drafter], controller: SpeculationController) -> None:
+    """Decodes at batch size 1 up to one read-back, with the first drafter that has a draft."""
+    started = controller.clock()
     for drafter in drafters:
         drafter.follow()
-    allowed = [drafter for drafter in drafters if pacer.allows(drafter.name)]
-    ahead = 1 if any(drafter.expectant for drafter in allowed) else min(lane.device.queue_depth, lane.room)
+    allowed = [drafter for drafter in drafters if controller.allows(drafter.name)]
+    ahead = (
+        1 if any(drafter.expects_draft for drafter in allowed) else min(lane.device.queue_depth, lane.room)
+    )
 
     for drafter in allowed:
         if drafts := drafter.draft():
@@ -26,29 +29,31 @@ def round_alone(lane: Lane, drafters: Sequence[Drafter], pacer: Pacer) -> None:
             if drafter.on_device:
                 passes += [lane.step(drafter.draft()) for _ in range(ahead // 2 - 1)]
             tokens = lane.collect()
-            pacer.record(drafter.name, tuple(passes), len(tokens), pacer.clock() - started)
+            controller.record(drafter.name, tuple(passes), len(tokens), controller.clock() - started)
             return
 
     for _ in range(ahead):
         lane.step()
     lane.collect()
-    pacer.record_plain(ahead, pacer.clock() - started)
+    controller.record_plain(ahead, controller.clock() - started)
 
 
-def queue_shared(lanes: Mapping[Lane, Sequence[Drafter]]) -> int:
-    """Queues steps for seated lanes, and returns how many: few, so that a lane which ends is soon refilled.
+def queue_batch(lanes: Mapping[Lane, list[Drafter]]) -> int:
+    """Queues steps for a batch, and returns how many: few, so that a lane which ends is soon refilled.
 
-    A step costs the same however many of its rows are used, so the spare ones carry drafts unpaced.
+    A step costs the same however many of its rows are used, so the spare ones carry drafts, with no controller.
     """
     device = next(iter(lanes)).device
-    spare = program_rows(device, "lanes") - len(lanes)
+    spare = device.capabilities.batch_rows - len(lanes)
     guesses: dict[Lane, list[int]] = {}
     wishes = dict.fromkeys(lanes, 0)
     for lane, drafters in lanes.items() if spare else ():
         if guess := next(filter(None, (drafter.offer() for drafter in drafters)), None):
             guesses[lane] = guess
         wishes[lane] = len(guess) if guess else max((drafter.head_drafts for drafter in drafters), default=0)
-    expectant = spare and any(drafter.expectant for drafters in lanes.values() for drafter in drafters)
+    expects_draft = spare and any(
+        drafter.expects_draft for drafters in lanes.values() for drafter in drafters
+    )
 
     for served, lane in enumerate(sorted(wishes, key=wishes.__getitem__)):
         count = min(wishes[lane], spare // (len(wishes) - served))
@@ -57,7 +62,9 @@ def queue_shared(lanes: Mapping[Lane, Sequence[Drafter]]) -> int:
         if count and lane in guesses:
             lane.propose(guesses[lane][:count])
 
-    steps = 1 if expectant or guesses else min(-(-device.queue_depth // 2), max(lane.room for lane in lanes))
+    steps = (
+        1 if expects_draft or guesses else min(-(-device.queue_depth // 2), max(lane.room for lane in lanes))
+    )
     for _ in range(steps):
         for _ in range(max(lane.state["head_drafts"] for lane in lanes)):
             device.run("lanes_draft")

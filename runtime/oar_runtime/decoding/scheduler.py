@@ -1,4 +1,4 @@
-"""Runs requests on one device: one alone on the batch-1 programs, or several sharing each step."""
+"""Continuous batching: admits sequences to lanes, runs their rounds, and preempts them when KV cache runs out."""
 
 import threading
 import time
@@ -13,81 +13,84 @@ from oar_plugins.state import STATE, Status, words
 from ..devices.base import Device
 from ..errors import OarError
 from ..result import Result
-from .kv_pool import Pool
-from .loop import MAX_ROWS_A_ROUND, queue_shared
-from .sequence import Job, Round
-from .speculation.controller import Pacer
+from .kv_pool import KvPool
+from .loop import MAX_ROWS_A_ROUND, queue_batch
+from .sequence import Round, Sequence
+from .speculation.controller import SpeculationController
 from .speculation.lookup import HintDrafter
 
 
 class Scheduler:
-    """It has no thread. One of the callers who are waiting drives the device, for all of them."""
+    """Schedules all the sequences of one device.
+
+    It has no thread: one of the waiting callers drives the device, for all of them.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.pacer = Pacer()
+        self.controller = SpeculationController()
         self.steps = 0  # decode steps run
-        self._waiting: list[Job] = []
-        self._active: list[Job] = []
-        self._parked: list[Job] = []  # done with their lanes, but lending their caches
-        self._evicted: set[Job] = set()  # of those, the ones whose caches had to go
-        self._alone: Job | None = None  # whose state the batch-1 buffers hold
-        self._seated: set[int] = set()  # seats whose state on the device may say that it is running
+        self._waiting: list[Sequence] = []
+        self._running: list[Sequence] = []
+        self._idle_parents: list[Sequence] = []  # done decoding, but their branches read their KV cache
+        self._evicted: set[Sequence] = set()  # of those, the ones whose KV cache had to go
+        self._alone: Sequence | None = None  # whose state the batch-1 buffers hold
+        self._batch_lanes: set[int] = set()  # lanes whose state on the device may say that it is running
         self._changed = threading.Condition()
         self._driven = self._closed = False
 
-    def run(self, jobs: Iterator[Job | Exception]) -> Generator[Result | Exception, None, None]:
-        """Yields the outcomes in order. It takes a job from `jobs` only when a lane is about to be free."""
-        pending: deque[Job | Exception] = deque()
+    def run(self, seqs: Iterator[Sequence | Exception]) -> Generator[Result | Exception, None, None]:
+        """Runs sequences and yields their outcomes in order. It takes the next only when a lane is about to be free."""
+        pending: deque[Sequence | Exception] = deque()
 
-        def unfinished() -> list[Job]:
-            return [job for job in pending if isinstance(job, Job) and job.outcome is None]
+        def unfinished() -> list[Sequence]:
+            return [seq for seq in pending if isinstance(seq, Sequence) and seq.outcome is None]
 
         try:
             while True:
-                while len(unfinished()) < self.device.lanes and (job := next(jobs, None)):
-                    pending.append(job)
-                    self._submit(job)
+                while len(unfinished()) < self.device.lanes and (seq := next(seqs, None)):
+                    pending.append(seq)
+                    self._submit(seq)
                 if not pending:
                     return
-                if outcome := pending[0].outcome if isinstance(pending[0], Job) else pending[0]:
+                if outcome := pending[0].outcome if isinstance(pending[0], Sequence) else pending[0]:
                     pending.popleft()
                     yield outcome
                 else:
                     self._drive_until_one_ends(unfinished())
         finally:
-            for job in unfinished():
-                job.abandon()
+            for seq in unfinished():
+                seq.abandon()
 
     def close(self) -> None:
-        """The jobs must have been cancelled. Waits until the device is no longer in use."""
+        """Waits until the device is no longer in use. The sequences must have been cancelled."""
         with self._changed:
             self._closed = True
             self._changed.wait_for(lambda: not self._driven)
-            for job in self._jobs:
-                job.abandon()
-                job.interrupted()
+            for seq in self._seqs:
+                seq.abandon()
+                seq.interrupted()
             self._changed.notify_all()
 
     @property
-    def _jobs(self) -> list[Job]:
-        return [*self._active, *self._waiting, *self._parked]
+    def _seqs(self) -> list[Sequence]:
+        return [*self._running, *self._waiting, *self._idle_parents]
 
     @property
-    def _pool(self) -> Pool:
-        lending = (job for job in self._parked if job not in self._evicted)
-        return Pool(self.device.pool_rows, [*self._active, *lending])
+    def _pool(self) -> KvPool:
+        parents = (seq for seq in self._idle_parents if seq not in self._evicted)
+        return KvPool(self.device.pool_rows, [*self._running, *parents])
 
-    def _submit(self, job: Job | Exception) -> None:
+    def _submit(self, seq: Sequence | Exception) -> None:
         with self._changed:
             if self._closed:
                 raise OarError("This engine is closed. Load it again with Engine.load.")
-            if isinstance(job, Job):
-                self._waiting.append(job)
+            if isinstance(seq, Sequence):
+                self._waiting.append(seq)
 
-    def _drive_until_one_ends(self, jobs: list[Job]) -> None:
+    def _drive_until_one_ends(self, seqs: list[Sequence]) -> None:
         def ended() -> bool:
-            return not jobs or any(job.outcome is not None for job in jobs)
+            return not seqs or any(seq.outcome is not None for seq in seqs)
 
         with self._changed:
             self._changed.wait_for(lambda: ended() or not (self._driven or self._closed))
@@ -98,11 +101,9 @@ class Scheduler:
             with self.device.active():
                 while not ended():
                     self._advance()
-        except (
-            BaseException
-        ):  # such as Ctrl-C. Other callers' jobs start again from the tokens that they have.
-            while self._active:
-                self._requeue(self._active[-1])
+        except BaseException:  # such as Ctrl-C; other callers' sequences resume from their tokens
+            while self._running:
+                self._preempt(self._running[-1])
             raise
         finally:
             with self._changed:
@@ -110,131 +111,139 @@ class Scheduler:
                 self._changed.notify_all()
 
     def _advance(self) -> None:
-        """Admits one job if there is room, and otherwise decodes one round."""
+        """Admits one sequence if there is room, and otherwise decodes one round."""
         with self._changed:
-            jobs = self._jobs
-        for job in jobs:
-            with self._failing(job):
-                job.interrupted()
+            seqs = self._seqs
+        for seq in seqs:
+            with self._failing(seq):
+                seq.interrupted()
         if not self._retire() and not self._admit():
-            for job in self._active[::-1]:
-                self._make_room(job)
-            if len(self._active) >= self.device.min_batch_size:
-                self._round_shared()
-            elif self._active:
-                self._round_alone(self._active[0])
+            for seq in self._running[::-1]:
+                self._make_room(seq)
+            if len(self._running) >= self.device.min_batch_size:
+                self._round_batched()
+            elif self._running:
+                self._round_alone(self._running[0])
         self._retire()
 
-    def _make_room(self, job: Job) -> None:
-        """For a round. A borrower in the way moves, since it has only its own few tokens to cache again."""
-        wanted = min(job.limit, len(job.lane.tokens) + MAX_ROWS_A_ROUND)
-        while job in self._active and self._pool.span(job) < wanted:
-            neighbour = self._pool.after(job)
-            if neighbour and neighbour.lane.state["shared"] and not job.lane.state["shared"]:
-                self._requeue(neighbour)
+    def _make_room(self, seq: Sequence) -> None:
+        """Finds KV cache for a round, by preempting. A branch in the way goes, since it has least to redo."""
+        wanted = min(seq.limit, len(seq.lane.tokens) + MAX_ROWS_A_ROUND)
+        while seq in self._running and self._pool.span(seq) < wanted:
+            neighbour = self._pool.after(seq)
+            if neighbour and neighbour.lane.state["shared"] and not seq.lane.state["shared"]:
+                self._preempt(neighbour)
             else:
-                job.reserve_all = not job.lane.state["shared"]  # so that it is prefilled again once at most
-                self._requeue(job)
+                seq.reserve_all = not seq.lane.state["shared"]  # so that it is prefilled again once at most
+                self._preempt(seq)
 
     def _admit(self) -> bool:
-        if not self._waiting or len(self._active) >= self.device.lanes:
+        """Gives the next waiting sequence a lane and a span of KV cache, if both are free, and prefills it."""
+        if not self._waiting or len(self._running) >= self.device.lanes:
             return False
-        if len(self._active) + len(self._waiting) < self.device.min_batch_size and self._active:
+        if len(self._running) + len(self._waiting) < self.device.min_batch_size and self._running:
             return False  # too few to gain from sharing, so they take turns
-        pool = self._pool  # its holders' borrowers go first, since a lent cache is freed only after them
-        first = next((job for job in self._waiting if job.lender in pool.holders), self._waiting[0])
-        if first.may_spawn and self._active and not pool.fits_with_branches(first, self.device.lanes):
+        pool = self._pool  # branches go first, since a parent's KV cache is freed only after them
+        first = next((seq for seq in self._waiting if seq.parent in pool.sequences), self._waiting[0])
+        if first.may_fork and self._running and not pool.fits_with_branches(first, self.device.lanes):
             return False
         if (base := pool.base_for(first)) is None:
-            if not self._active:  # only lent caches are in the way, and their borrowers can do without
-                self._evicted.add(min(pool.holders, key=lambda job: job is first.lender))
+            if not self._running:  # only idle parents are in the way, and their branches can do without
+                self._evicted.add(min(pool.sequences, key=lambda seq: seq is first.parent))
             return False
-        seat = min(set(range(self.device.lanes)) - {job.lane.seat for job in self._active})
+        index = min(set(range(self.device.lanes)) - {seq.lane.index for seq in self._running})
         with self._changed:
-            job = self._alone = first
-            self._waiting.remove(job)
-            self._active.append(job)
-            company = len(self._active) + len(self._waiting)
-        if job.request.hint:
-            self.pacer.expect_gain(HintDrafter.name)
-        with self._failing(job):
-            job.begin(
-                seat,
+            seq = self._alone = first
+            self._waiting.remove(seq)
+            self._running.append(seq)
+            batch_size = min(len(self._running) + len(self._waiting), self.device.lanes)
+        if seq.request.hint:
+            self.controller.expect_gain(HintDrafter.name)
+        with self._failing(seq):
+            seq.prefill(
+                index,
                 base,
-                pool.shared(job),
-                alone=min(company, self.device.lanes) < self.device.min_batch_size,
+                pool.shared(seq),
+                alone=batch_size < self.device.min_batch_size,
             )
         return True
 
-    def _round_alone(self, job: Job) -> None:
-        pacer = self.pacer if job.request.options.speculation == "auto" else Pacer(enabled=False)
-        started, steps = time.perf_counter(), job.lane.steps
-        with self._failing(job):
-            if self._alone is not job:
-                job.lane.sit(alone=True)
-                self._leave_draft_model(job)
-                self._alone = job
-            job.round(pacer)
-            job.take(Round(time.perf_counter() - started))
-        self.steps += job.lane.steps - steps
+    def _round_alone(self, seq: Sequence) -> None:
+        controller = (
+            self.controller
+            if seq.request.options.speculation == "auto"
+            else SpeculationController(enabled=False)
+        )
+        started, steps = time.perf_counter(), seq.lane.steps
+        with self._failing(seq):
+            if self._alone is not seq:
+                seq.lane.upload(batched=False)
+                self._leave_draft_model(seq)
+                self._alone = seq
+            seq.round(controller)
+            seq.append_tokens(Round(time.perf_counter() - started))
+        self.steps += seq.lane.steps - steps
 
-    def _round_shared(self) -> None:
-        jobs, started, self._alone = list(self._active), time.perf_counter(), None
-        with self._failing(*jobs):
-            for job in (job for job in jobs if not job.lane.seated):
-                self._seated.add(job.lane.seat)
-                job.lane.sit(alone=False)
-                self._leave_draft_model(job)
-            seats = {job.lane.seat: job for job in jobs}
-            for seat in self._seated - set(seats):  # so that the step passes by those who have left
-                self.device.write("lanes.state", np.array([Status.IDLE]), seat * words(STATE))
-            self._seated = set(seats)
-            self.steps += queue_shared({job.lane: job.drafters for job in jobs})
-            states = self.device.read("lanes.state", (max(seats) + 1) * words(STATE)).view(STATE)
+    def _round_batched(self) -> None:
+        seqs, started, self._alone = list(self._running), time.perf_counter(), None
+        with self._failing(*seqs):
+            for seq in (seq for seq in seqs if not seq.lane.batched):
+                self._batch_lanes.add(seq.lane.index)
+                seq.lane.upload(batched=True)
+                self._leave_draft_model(seq)
+            batch = {seq.lane.index: seq for seq in seqs}
+            for index in self._batch_lanes - set(batch):  # so that the step passes by those who have left
+                self.device.write("lanes.state", np.array([Status.IDLE]), index * words(STATE))
+            self._batch_lanes = set(batch)
+            self.steps += queue_batch({seq.lane: seq.drafters for seq in seqs})
+            states = self.device.read("lanes.state", (max(batch) + 1) * words(STATE)).view(STATE)
             round = Round(time.perf_counter() - started)
-            for seat, job in seats.items():
-                with self._failing(job):
-                    job.lane.absorb(states[seat])
-                    job.take(round)
+            for index, seq in batch.items():
+                with self._failing(seq):
+                    seq.lane.commit_tokens(states[index])
+                    seq.append_tokens(round)
 
-    def _leave_draft_model(self, job: Job) -> None:
-        if not all(drafter.shares_steps for drafter in job.drafters):
-            job.choose_drafters(alone=False)
+    def _leave_draft_model(self, seq: Sequence) -> None:
+        if not all(drafter.batchable for drafter in seq.drafters):
+            seq.choose_drafters(alone=False)
 
-    def _requeue(self, job: Job) -> None:
-        for borrower in [other for other in self._active[::-1] if other.lender is job]:
-            self._requeue(borrower)
+    def _preempt(self, seq: Sequence) -> None:
+        """Frees its lane and KV cache, and its branches'. It is prefilled again when it is next admitted."""
+        for branch in [other for other in self._running[::-1] if other.parent is seq]:
+            self._preempt(branch)
         with self._changed:
-            self._active.remove(job)
-            self._waiting.insert(0, job)
-        job.lane.seated = False
+            self._running.remove(seq)
+            self._waiting.insert(0, seq)
+        seq.lane.batched = False
 
     def _retire(self) -> bool:
-        """Frees the lanes of jobs that have ended, wakes their callers, and says whether there were any."""
+        """Frees the lanes of sequences that have ended, wakes their callers, and says whether there were any."""
         with self._changed:
-            for job in list(self._active):
-                if job.spawned:  # after its earlier ones, so that the output's start is settled first
+            for seq in list(self._running):
+                if seq.new_branches:  # after its earlier ones, so that the output's start is settled first
                     at = max(
-                        (i + 1 for i, other in enumerate(self._waiting) if other.lender is job), default=0
+                        (i + 1 for i, other in enumerate(self._waiting) if other.parent is seq), default=0
                     )
-                    self._waiting[at:at], job.spawned = job.spawned, []
-                if not job.decoding:
-                    self._active.remove(job)
-                    self._parked.append(job)
-            ended = [job for job in self._jobs if job.outcome is not None]
-            for job in ended:
-                next(jobs for jobs in (self._active, self._waiting, self._parked) if job in jobs).remove(job)
-                self._evicted.discard(job)
-                self._alone = None if self._alone is job else self._alone
+                    self._waiting[at:at], seq.new_branches = seq.new_branches, []
+                if not seq.decoding:
+                    self._running.remove(seq)
+                    self._idle_parents.append(seq)
+            ended = [seq for seq in self._seqs if seq.outcome is not None]
+            for seq in ended:
+                next(
+                    seqs for seqs in (self._running, self._waiting, self._idle_parents) if seq in seqs
+                ).remove(seq)
+                self._evicted.discard(seq)
+                self._alone = None if self._alone is seq else self._alone
             if ended:
                 self._changed.notify_all()
         return bool(ended)
 
     @contextmanager
-    def _failing(self, *jobs: Job) -> Iterator[None]:
-        """An error in here is these jobs' outcome, and nobody else's."""
+    def _failing(self, *seqs: Sequence) -> Iterator[None]:
+        """Makes an error the outcome of these sequences, and of no others."""
         try:
             yield
         except Exception as error:
-            for job in jobs:
-                job.outcome = job.outcome or error
+            for seq in seqs:
+                seq.outcome = seq.outcome or error

@@ -1,8 +1,8 @@
-"""One request's way from a prepared prompt to its result."""
+"""A sequence: one request's progress from prefill, through decoding, to its result."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from oar_plugins.state import Status
@@ -17,7 +17,7 @@ from .lane import Lane
 from .loop import round_alone
 from .loop_guard import LoopGuard
 from .request import Request
-from .speculation.controller import Pacer
+from .speculation.controller import SpeculationController
 from .speculation.drafter import Drafter
 
 OnToken = Callable[[int, float], None]  # a token and its log-probability
@@ -25,23 +25,23 @@ OnToken = Callable[[int, float], None]  # a token and its log-probability
 
 @dataclass(frozen=True, eq=False)
 class Round:
-    """One object for all the jobs that shared it."""
+    """The steps between two read-backs. The sequences of a batch get the same object."""
 
     seconds: float
 
 
-class Job:
-    """Decodes token after token. Other ways of decoding are subclasses, which the scheduler treats alike."""
+class Sequence:
+    """An autoregressive sequence. Other ways of decoding are subclasses, which the scheduler treats alike."""
 
     lane_type = Lane
-    may_spawn = False
+    may_fork = False
 
     def __init__(
         self,
         device: Device,
         processor: Processor,
         request: Request,
-        cancel: Sequence[threading.Event],
+        cancel: list[threading.Event],
         on_token: OnToken | None = None,
     ) -> None:
         self.request, self._processor, self._cancel, self._on_token = request, processor, cancel, on_token
@@ -51,10 +51,10 @@ class Job:
         )
         self.drafters: list[Drafter] = []
         self.outcome: Result | Exception | None = None
-        self.reserve_all = False  # whether its span of the cache must reach its limit
-        self.spawned: list[Job] = []  # for the scheduler to take, and to run before any other
-        self.lender: Job | None = None  # whose cache holds the first `borrowable` of its tokens too
-        self.borrowable = 0
+        self.reserve_all = False  # whether its span of the KV cache must reach its limit
+        self.new_branches: list[Sequence] = []  # for the scheduler to take, and to run before any other
+        self.parent: Sequence | None = None  # whose KV cache holds its first `shared_prefix` tokens
+        self.shared_prefix = 0
         self._abandoned, self._passes = False, 0
         self._ids: list[int] = []
         self._guard = LoopGuard()
@@ -75,14 +75,14 @@ class Job:
 
     @property
     def decoding(self) -> bool:
-        """If not, and it has no outcome yet, it gives up its lane and keeps only its cache."""
+        """Whether it needs a lane. A parent that only waits for its branches keeps just its KV cache."""
         return True
 
     def abandon(self) -> None:
         self._abandoned = True
 
     def interrupted(self) -> bool:
-        """Ends the job if it is cancelled or out of time. Time spent waiting for a lane does not count."""
+        """Ends the sequence if it is cancelled or out of time. Time spent waiting for a lane does not count."""
         timeout = self.request.options.timeout
         if self.outcome is None and (self._abandoned or any(event.is_set() for event in self._cancel)):
             self._finish("cancelled")
@@ -90,20 +90,20 @@ class Job:
             self._finish("timeout")
         return self.outcome is not None
 
-    def begin(self, seat: int, base: int, shared: int, alone: bool) -> None:
-        """Caches all its tokens from the pool's row `base` on, but for the first `shared`, which its lender has."""
+    def prefill(self, index: int, base: int, shared: int, alone: bool) -> None:
+        """Encodes the images and fills the KV cache from row `base`, less `shared` tokens of its parent's."""
         lane, started = self.lane, time.perf_counter()
         self._started = self._started or started
         if self.interrupted():
             return
-        lane.state["seat"], lane.state["start"], lane.state["shared"] = seat, base - shared, shared
+        lane.state["seat"], lane.state["start"], lane.state["shared"] = index, base - shared, shared
         self.choose_drafters(alone and not self._ids)
-        if self.lender and shared:
-            lane.state["shared_start"] = self.lender.lane.state["start"]
+        if self.parent and shared:
+            lane.state["shared_start"] = self.parent.lane.state["start"]
             return lane.resume(shared)  # prefill cannot read another's span
-        lane.sit(alone=True)
+        lane.upload(batched=False)
         try:
-            for _ in lane.see():
+            for _ in lane.encode_images():
                 lane.device.wait()
                 if self.interrupted():
                     return
@@ -124,23 +124,23 @@ class Job:
             self._seconds.prefill += time.perf_counter() - started
 
     def to_prefill(self) -> int:
-        """How many of its tokens prefill caches. Batch-invariant steps replay the rest, and so give the same bits."""
+        """How many tokens go through prefill. Batch-invariant steps replay the rest, with the same bits."""
         return len(self.request.prompt.ids if self.lane.device.batch_invariant else self.lane.tokens)
 
     def first_token(self) -> None:
         self.lane.device.run("head")
         self.lane.collect()
-        self.take(Round(0))
+        self.append_tokens(Round(0))
 
-    def round(self, pacer: Pacer) -> None:
-        """Advances the lane, alone on the device."""
-        round_alone(self.lane, self.drafters, pacer)
+    def round(self, controller: SpeculationController) -> None:
+        """Decodes one round at batch size 1."""
+        round_alone(self.lane, self.drafters, controller)
 
     def choose_drafters(self, alone: bool) -> None:
         self.drafters = requests.choose_drafters(self.lane, self._processor, self.request, alone)
 
-    def take(self, round: Round) -> None:
-        """Takes the lane's new tokens."""
+    def append_tokens(self, round: Round) -> None:
+        """Streams the lane's new tokens, and finishes at a stop, the limit or a loop."""
         self._seconds.decode += round.seconds
         for token in self.lane.tokens[len(self.request.prompt.ids) + len(self._ids) :]:
             self._ids.append(token)
@@ -154,7 +154,7 @@ class Job:
             self._finish("stop" if self.lane.state["status"] == Status.STOPPED else "length")
 
     def new_passes(self) -> int:
-        """Since this was last asked."""
+        """The target's passes since this was last asked."""
         before, self._passes = self._passes, max(0, int(self.lane.state["passes"]))
         return self._passes - before
 
@@ -198,4 +198,4 @@ class Job:
         text = raw_text if task is None else processor.finish(task, raw_text)
         spots = [] if task is None else processor.spots(task, raw_text, prompt)
         resized = [picture.size for picture in prompt.pictures]
-        return Result(text, raw_text, ids, logprobs, reason, warnings, stats, spots, resized)
+        return Result(text, raw_text, ids, logprobs, reason, warnings, stats, spots, resized, filled)

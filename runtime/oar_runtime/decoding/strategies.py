@@ -2,12 +2,13 @@
 
 from ..devices.base import Device
 from ..processor import Processor
-from .diffusion import DiffusionJob
-from .forking import ForkingJob
-from .sequence import Job
+from .diffusion import DiffusionSequence
+from .forking import ForkingSequence
+from .sequence import Sequence
 
 
-def job_type(device: Device, processor: Processor) -> type[Job]:
-    if "denoise" in device.programs:
-        return DiffusionJob
-    return ForkingJob if processor.fork_tokens else Job
+def sequence_type(device: Device, processor: Processor) -> type[Sequence]:
+    """Block diffusion, fork decoding or plain autoregression."""
+    if device.capabilities.unmask:
+        return DiffusionSequence
+    return ForkingSequence if processor.fork_tokens else Sequence

@@ -13,6 +13,8 @@ from .lane import Lane
 
 @dataclass(frozen=True)
 class Trace:
+    """The values of a teacher-forced run."""
+
     prompt_ids: list[int]
     token_ids: list[int]  # what the model chose at each step
     logits: np.ndarray  # [step, vocabulary]
@@ -20,12 +22,12 @@ class Trace:
 
 
 def trace(device: Device, prompt: Prompt, forced: Sequence[int]) -> Trace:
-    """Runs the usual programs, but goes on from each of `forced` whatever the model chose."""
+    """Runs a prompt with teacher forcing: each step goes on from `forced`, whatever the model chose."""
     logits, chosen = [], []
     with device.active():
         lane = Lane(device, prompt, len(prompt.ids) + len(forced), Options().for_device([]))
-        lane.sit(alone=True)
-        for stage in (lane.see(), lane.prefill()):
+        lane.upload(batched=False)
+        for stage in (lane.encode_images(), lane.prefill()):
             list(stage)
         taken = prompt.image_rows[prompt.image_rows >= 0]
         image_rows = device.read("image_rows", len(taken))[taken].astype(np.float32)

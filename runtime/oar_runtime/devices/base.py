@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..artifact import Artifact
+from ..artifact.capabilities import Capabilities
 from ..artifact.program import POOLS, STATES, Spec
 from ..compat import old_names, renamed
 
@@ -24,7 +25,7 @@ class Kernels(NamedTuple):
     reason: str
 
 
-@renamed(least_sharing="min_batch_size")
+@renamed(min_batch_size="min_batch_size")
 class Device(ABC):
     """Holds an artifact's buffers and runs its programs, in the order given. One thread at a time."""
 
@@ -35,6 +36,7 @@ class Device(ABC):
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
+        self.capabilities = Capabilities.of(artifact.manifest.programs)
         self.plan_lanes(1)
         self.programs = artifact.manifest.programs
 
@@ -46,7 +48,7 @@ class Device(ABC):
     def plan_lanes(self, lanes: int) -> None:
         """Sizes the KV cache pool for this many lanes. Call it only before anything is allocated."""
         context = self.artifact.manifest.limits.get("max_context", 0)
-        lanes = lanes if "lanes" in self.artifact.manifest.programs else 1
+        lanes = lanes if self.capabilities.batch_rows else 1
         self.lanes, self.pool_rows = lanes, max(context, lanes * min(context, ROWS_PER_LANE))
         self.buffers = dict(self.artifact.manifest.buffers)
         for name, (dtype, (rows, *shape)) in self.buffers.items():

@@ -26,7 +26,7 @@ def create_app(service: Service, loopback: bool) -> FastAPI:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "oar-trt",
-        "max_model_len": service.engine._manifest.limits["max_context"],
+        "max_model_len": service.engine.max_context,
     }
 
     @app.exception_handler(HTTPException)

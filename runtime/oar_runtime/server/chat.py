@@ -49,10 +49,10 @@ async def complete(service: Service, request: Request) -> Response:
 def _generate(service: Service, chat: ChatRequest, left: threading.Event, emit: Emit) -> None:
     """Emits None once the prompt is ready, then pieces, then an ending."""
     engine, metrics = service.engine, service.metrics
-    text, images = chat.turn(engine._processor.system_message)
+    text, images = chat.turn(engine.processor.system_message)
     options = {**service.settings.options, **chat.options()}
     try:
-        prepared = engine._prepare(None, images=images, prompt=text or None, **options)
+        prepared = engine.prepare(None, images=images, prompt=text or None, **options)
     except InputError as error:
         raise InputError(str(error).replace("<bytes>", "An image")) from None
     emit(None)
@@ -68,7 +68,7 @@ def _generate(service: Service, chat: ChatRequest, left: threading.Event, emit: 
         if transcript.stopped_by is not None:
             stopped.set()
 
-    result = engine._run(prepared, [left, stopped], on_token)
+    result = engine.run(prepared, cancel=[left, stopped], on_token=on_token)
     metrics.prompt_tokens.inc(result.stats.prompt_tokens)
     metrics.generated_tokens.inc(len(result.token_ids))
     metrics.drafted_tokens.inc(result.stats.drafted)

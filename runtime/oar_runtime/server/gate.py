@@ -126,10 +126,10 @@ class Gate:
             await answering
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self._settings.max_body):
+        if size > (limit := self._settings.max_body):
             raise HttpError(
                 413,
-                f"The body is over {most / 2**20:g} MiB. Send less, or raise the server's --max-body-mib.",
+                f"The body is over {limit / 2**20:g} MiB. Send less, or raise the server's --max-body-mib.",
             )
 
 

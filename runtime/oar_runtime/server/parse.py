@@ -87,11 +87,11 @@ def _reworded(message: str, name: str) -> str:
 
 def _preview(data: bytes, number: int, fields: _Fields) -> str | None:
     reading = InputOptions(number, None, fields.password, fields.rotate)
-    (sheet,) = read_pages(data, reading, max_side=PREVIEW_SIDE)
-    if sheet.image is None:
+    (page,) = read_pages(data, reading, max_side=PREVIEW_SIDE)
+    if page.image is None:
         return None
-    sheet.image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-    sheet.image.save(file := io.BytesIO(), "JPEG", quality=85)
+    page.image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+    page.image.save(file := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 

@@ -26,8 +26,8 @@ class Service:
         # A bad flag or a missing detector fails here, once. No page is read until one is asked for.
         engine.parse(b"", layout=settings.layout, **settings.options)
         self.engine, self.settings = engine, settings
-        self.name = settings.name or engine._recipe.name
-        self.vocabulary = Vocabulary(engine._processor.tokenizer)
+        self.name = settings.name or engine.name
+        self.vocabulary = Vocabulary(engine.processor.tokenizer)
         self.metrics = Metrics(engine.lanes)
         self.fault: str | None = None  # why the device is beyond use
         threads = engine.lanes + 1  # one more prepares its image while every lane is busy

@@ -10,7 +10,7 @@ class Settings:
     name: str | None = None  # what /v1/models lists; by default the model's own
     api_key: str | None = field(default=None, repr=False)
     max_body: int = 32 * 2**20  # bytes
-    max_queue: int = 256  # requests beyond one for each lane; makers' pipelines send up to 200 at once
+    max_queue: int = 256  # requests beyond one for each lane; publishers' pipelines send up to 200 at once
     upload_timeout: float = 60.0  # seconds that a body may stall while it holds a place in the queue
     drain_timeout: int = 120  # seconds
     layout: str = "auto"

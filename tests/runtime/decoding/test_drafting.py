@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oar_runtime.decoding.loop_guard import LoopGuard
-from oar_runtime.decoding.speculation.controller import Pacer
+from oar_runtime.decoding.speculation.controller import SpeculationController
 from oar_runtime.decoding.speculation.hint import Hint, flow
 
 
@@ -58,15 +58,15 @@ def test_any_hint_and_output_give_a_piece_of_the_hint(text, output):
 
 
 def spent(round_cost, tokens_a_round, total):
-    """Plain steps' worth of time that `total` tokens take under the pacer."""
-    pacer, done, time = Pacer(), 0, 0.0
+    """Plain steps' worth of time that `total` tokens take under the controller."""
+    controller, done, time = SpeculationController(), 0, 0.0
     while done < total:
-        if pacer.allows("any"):
+        if controller.allows("any"):
             tokens, cost = tokens_a_round(done), round_cost
-            pacer.record("any", "shape", tokens, cost)
+            controller.record("any", "shape", tokens, cost)
         else:
             tokens, cost = 1, 1.0
-            pacer.record_plain(tokens, cost)
+            controller.record_plain(tokens, cost)
         done, time = done + tokens, time + cost
     return time
 

@@ -143,8 +143,8 @@ def test_sequences_that_outgrow_their_spans_move_without_a_second_prefill(
     monkeypatch.setattr(scheduler, "MAX_ROWS_A_ROUND", 8)
     monkeypatch.setattr(pool, "ALIGNMENT", 1)
     with load("cpu", lanes=4) as engine:
-        counts, moved, requeue = watch(engine), [], engine._scheduler._requeue
-        engine._scheduler._requeue = lambda job: (moved.append(type(job)), requeue(job))
+        counts, moved, requeue = watch(engine), [], engine._scheduler._preempt
+        engine._scheduler._preempt = lambda job: (moved.append(type(job)), requeue(job))
         engine._device.pool_rows = len(reference(folder).runs[0].prompt_ids) + 48
         result = engine.generate(IMAGE, **ASK | {"speculation": speculation})
     assert_same(result, reference(folder))
@@ -155,9 +155,9 @@ def test_a_second_page_waits_rather_than_take_the_branches_room(load, folder):
     expected = reference(folder)
     with load("cpu", lanes=4) as engine:
         together = engine.generate([IMAGE] * 2, **ASK)
-        engine._device.pool_rows, steps = 208, engine._scheduler.steps
+        engine._device.pool_rows, steps = 208, engine.decode_steps
         in_turn = engine.generate([IMAGE] * 2, **ASK)
-        assert engine._scheduler.steps - steps > steps
+        assert engine.decode_steps - steps > steps
     for result in together + in_turn:
         assert_same(result, expected)
         assert result.stats.shared_tokens == sum(expected.prefixes)
@@ -168,14 +168,14 @@ def test_the_stream_adds_up_to_the_raw_text(load, folder):
     with load("cpu", lanes=16) as engine, engine.stream(IMAGE, **ASK) as stream:
         pieces = list(stream)
         assert "".join(pieces) == stream.result.raw_text
-        assert stream.result.raw_text == engine._processor.decode(reference(folder).token_ids[:-1])
+        assert stream.result.raw_text == engine.processor.decode(reference(folder).token_ids[:-1])
     assert len(pieces) > 20 and "".join(pieces).count("<CHILD>") == 4
 
 
 def test_text_is_passed_on_before_the_last_branch_ends(load):
     with load("cpu", lanes=16) as engine:
         counts, seen = watch(engine), []
-        engine._run(engine._prepare(IMAGE, **ASK), [], lambda *_: seen.append(counts["lanes"]))
+        engine.run(engine.prepare(IMAGE, **ASK), on_token=lambda *_: seen.append(counts["lanes"]))
     assert len(set(seen)) > 10
 
 
@@ -193,7 +193,7 @@ def test_each_branch_has_its_own_budget(load, folder, tokens, cut):
 def test_a_branch_ends_with_the_context(load, folder, monkeypatch, room):
     """With 3 there is room for the fork token and no more."""
     parent = reference(folder).runs[0]
-    monkeypatch.setattr(forking.Job, "context", lambda *_: len(parent.prompt_ids) + room)
+    monkeypatch.setattr(forking.Sequence, "context", lambda *_: len(parent.prompt_ids) + room)
     with load("cpu", lanes=2) as engine:
         result = engine.generate(IMAGE, **ASK)
     if room == 3:
@@ -221,21 +221,21 @@ def test_an_interruption_keeps_what_each_branch_had_and_frees_every_lane(load, f
     expected, cancel, streamed = reference(folder), threading.Event(), []
     with load("cpu", lanes=16) as engine:
         counts = watch(engine, lambda name: counts["lanes"] == 4 and cancel.set())
-        monkeypatch.setattr(forking.Job, "_spent", lambda self: 9.0 * cancel.is_set())
-        request = engine._prepare(IMAGE, **ASK, timeout=5 if how == "timeout" else None)
-        result = engine._run(
-            request, [cancel if how == "cancelled" else None], lambda t, _: streamed.append(t)
+        monkeypatch.setattr(forking.Sequence, "_spent", lambda self: 9.0 * cancel.is_set())
+        request = engine.prepare(IMAGE, **ASK, timeout=5 if how == "timeout" else None)
+        result = engine.run(
+            request, cancel=cancel if how == "cancelled" else None, on_token=lambda t, _: streamed.append(t)
         )
         assert counts["lanes"] == 5
         assert_same(engine.generate(IMAGE, **ASK), expected)
-        assert not engine._scheduler._jobs
+        assert not engine._scheduler._seqs
     parent, first, second = (run.token_ids for run in expected.runs[:3])
     assert result.token_ids == [*parent[:2], CHILD, *first[:5], parent[3], CHILD, *second[:3], *parent[5:8]]
     assert (result.finish_reason, streamed) == (how, result.token_ids)
 
 
 def test_a_failing_branch_fails_its_request_and_no_other(load, folder, monkeypatch):
-    take, doomed = forking.Branch.take, []
+    take, doomed = forking.Branch.append_tokens, []
 
     def failing(branch, round):
         doomed[:] = doomed or [branch]
@@ -243,11 +243,11 @@ def test_a_failing_branch_fails_its_request_and_no_other(load, folder, monkeypat
             raise DeviceError("The logits are not finite.")
         take(branch, round)
 
-    monkeypatch.setattr(forking.Branch, "take", failing)
+    monkeypatch.setattr(forking.Branch, "append_tokens", failing)
     with load("cpu", lanes=16) as engine:
-        outcomes = engine._outcomes(engine._prepare(IMAGE, **ASK) for _ in range(2))
+        outcomes = engine.run_many(engine.prepare(IMAGE, **ASK) for _ in range(2))
         other, failed = sorted(outcomes, key=lambda outcome: isinstance(outcome, Exception))
-        assert not engine._scheduler._jobs
+        assert not engine._scheduler._seqs
     assert isinstance(failed, DeviceError)
     assert_same(other, reference(folder))
 
@@ -260,7 +260,7 @@ def test_ctrl_c_in_one_caller_lets_another_finish_its_branches(load, folder):
 
     with load("cpu", lanes=16) as engine:
         counts = watch(engine, interrupt)
-        waiting = engine._job(engine._device, engine._processor, engine._prepare(IMAGE, **ASK), [])
+        waiting = engine._sequence_type(engine._device, engine.processor, engine.prepare(IMAGE, **ASK), [])
         engine._scheduler._submit(waiting)
         with pytest.raises(KeyboardInterrupt):
             engine.generate(IMAGE, **ASK)

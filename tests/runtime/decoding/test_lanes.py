@@ -21,8 +21,8 @@ ENDLESS = dict(banned_token_ids=[296, 303], loop_guard=False)
 
 
 def outcomes(engine, asks, cancel=()):
-    requests = (engine._prepare(image, **ENDLESS | ask) for image, ask in zip(CROPS, asks, strict=False))
-    return list(engine._outcomes(requests, cancel))
+    requests = (engine.prepare(image, **ENDLESS | ask) for image, ask in zip(CROPS, asks, strict=False))
+    return list(engine.run_many(requests, cancel=cancel))
 
 
 def alone(folder, asks):
@@ -50,7 +50,7 @@ def test_a_page_of_16_crops_takes_an_eighth_of_the_steps_at_most(artifact, devic
             pages += engine.parse(
                 noise_image(400, 200), layout=Grid(), max_new_tokens=10, speculation="off", **ENDLESS
             )
-            steps.append(engine._scheduler.steps)
+            steps.append(engine.decode_steps)
     assert len(pages[0].raw) == 16 and [raw.text for raw in pages[0].raw] == [
         raw.text for raw in pages[1].raw
     ]
@@ -64,7 +64,7 @@ def test_each_lane_keeps_its_own_options_and_a_finished_one_takes_the_next(artif
     asks = [rules[i % 4] | dict(max_new_tokens=3 + i * 5 % 17, speculation=modes[i % 3]) for i in range(7)]
     with Engine.load(artifact(name), device, lanes=3) as engine:
         results = outcomes(engine, asks)
-        assert engine._scheduler.steps < 0.6 * sum(ask["max_new_tokens"] for ask in asks)
+        assert engine.decode_steps < 0.6 * sum(ask["max_new_tokens"] for ask in asks)
     assert_same(results, alone(artifact(name), asks))
 
 
@@ -74,9 +74,7 @@ def test_spare_rows_carry_drafts(artifact, device):
     )
     with Engine.load(folder, device, lanes=4) as engine:
         results = engine.generate(CROPS[:4], hint="abcdefghijklmnopqr")
-        assert (
-            engine._scheduler.steps == 2 + 4
-        )  # three letters to find the place, then four tokens a lane a step
+        assert engine.decode_steps == 2 + 4  # three letters to find the place, then four tokens a lane a step
     assert {(result.raw_text, result.finish_reason) for result in results} == {("abcdefghijklmnopqr", "stop")}
 
 
@@ -128,7 +126,7 @@ def test_threads_share_steps_and_a_cancelled_one_frees_its_lane(artifact):
         cancel.set()
         assert engine.generate(CROPS[1], max_new_tokens=12, **ENDLESS).token_ids == expected.token_ids
         assert [future.result().finish_reason for future in endless] == ["cancelled"] * 2
-        assert not engine._scheduler._active
+        assert not engine._scheduler._running
 
 
 def test_an_interrupt_leaves_the_engine_usable(artifact):
@@ -158,7 +156,7 @@ def test_whole_pages_are_read_side_by_side_and_come_in_order(artifact, tmp_path)
         with Engine.load(artifact("glm-ocr"), "cpu", lanes=lanes) as engine:
             pages = engine.parse(tmp_path / "book.tif", max_new_tokens=30, speculation="off", **ENDLESS)
             texts.append([(page.number, page.raw[0].text) for page in pages])
-            steps.append(engine._scheduler.steps)
+            steps.append(engine.decode_steps)
     assert texts[0] == texts[1] and len(texts[0]) == 7 and steps[1] < steps[0]
 
 

@@ -8,7 +8,7 @@ from transformers.models.glm_ocr import modeling_glm_ocr as hf
 
 from oar_plugins.state import STATE, record
 from oar_runtime import Engine
-from oar_runtime.decoding.speculation.controller import Pacer
+from oar_runtime.decoding.speculation.controller import SpeculationController
 from tests.support.glm_ocr import reference_inputs, write_glm
 from tests.support.oracle import assert_close, noise_image, reference_model
 from tests.support.scripted import write_speaker
@@ -89,7 +89,7 @@ def test_logits_match_across_rounds_with_rejections(artifact, checkpoint, device
 
 
 def test_the_draft_catches_up_after_a_rest_longer_than_its_ring(artifact, checkpoint):
-    class Resting(Pacer):
+    class Resting(SpeculationController):
         steps = 0
 
         def allows(self, drafter):
@@ -97,7 +97,7 @@ def test_the_draft_catches_up_after_a_rest_longer_than_its_ring(artifact, checkp
             return self.steps in (2, 30, 700)
 
     with Engine.load(artifact("glm-ocr"), "cpu") as engine:
-        engine._scheduler.pacer, seen = Resting(), watch_drafts(engine)
+        engine._scheduler.controller, seen = Resting(), watch_drafts(engine)
         ask = dict(max_new_tokens=720, temperature=1.0, seed=3, banned_token_ids=[296, 303, 330])
         result = engine.generate(IMAGE, **ask)
     assert len(seen) == 3 and np.diff(list(seen))[1] > 512

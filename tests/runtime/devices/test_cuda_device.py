@@ -59,7 +59,7 @@ def test_decoding_is_one_graph_launch_a_token_and_one_wait_in_eight(folder, cuda
 @pytest.mark.parametrize("name", ["glm-ocr", "granite-docling"])
 def test_auto_also_waits_once_in_eight_when_drafts_do_not_pay(artifact, name, cuda):
     with Engine.load(artifact(name), "cuda") as engine:
-        engine._scheduler.pacer.clock = lambda: cuda.calls[
+        engine._scheduler.controller.clock = lambda: cuda.calls[
             "cuGraphLaunch"
         ]  # time as a count, so that this repeats
         cuda.calls.clear()

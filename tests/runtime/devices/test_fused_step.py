@@ -54,7 +54,7 @@ def no_verdicts(monkeypatch, tmp_path):
 
 
 def read(engine, images=IMAGE, **options):
-    return engine.generate(images, banned_token_ids=engine._processor.stop_tokens, **LONG | options)
+    return engine.generate(images, banned_token_ids=engine.processor.stop_tokens, **LONG | options)
 
 
 def exactly(result):
@@ -92,7 +92,7 @@ def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifac
     """Rows 60 to 75 are tried, and a new tile of keys begins at 64."""
     with Engine.load(artifact("hpd-parsing", dtype="bf16"), "cuda", kernels="fused", lanes=4) as engine:
         device, rng = engine._device, np.random.default_rng(0)
-        prompt = engine._prepare(None, prompt="x" * 60).prompt
+        prompt = engine.prepare(None, prompt="x" * 60).prompt
         tokens = rng.integers(0, 256, 16).tolist()
         options = engine._options({}).for_device([])
 
@@ -108,7 +108,7 @@ def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifac
             lane, logits = started(0, []), []
             for at in range(0, 16, rows):
                 lane.tokens = lane.tokens[:60] + tokens[: at + 1]
-                lane.sit(alone=True)
+                lane.upload(batched=False)
                 if rows > 1:
                     lane.propose(tokens[at + 1 : at + rows])
                 lane.step(rows - 1)
@@ -122,7 +122,7 @@ def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifac
             for seat in range(4):
                 text = tokens if seat == 2 else rng.integers(0, 256, 16).tolist()
                 lane = started(seat, text[:1])
-                lane.sit(alone=False)
+                lane.upload(batched=True)
                 lane.propose(text[1:])
             device.run("lanes")
             assert (device.read("lanes.state").view(STATE)["status"][:4] == Status.RUNNING).all()
@@ -170,7 +170,7 @@ def test_a_request_that_loses_its_cache_goes_on_with_the_same_bits(artifact, cud
     def interrupted(scheduler, job):
         advance(scheduler, job)
         if job.outcome is None and next(rounds) in (0, 2):
-            scheduler._requeue(job)
+            scheduler._preempt(job)
 
     with Engine.load(artifact(name, dtype="bf16"), "cuda", kernels="fused", lanes=2) as engine:
         plain = read(engine, speculation="off", max_new_tokens=40)

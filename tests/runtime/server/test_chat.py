@@ -28,7 +28,7 @@ def sdk(client):
 
 
 def plain(engine, result):
-    return engine._processor.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+    return engine.processor.tokenizer.decode(result.token_ids, skip_special_tokens=True)
 
 
 def test_the_openai_client_gets_what_the_engine_gives(engine, client):
@@ -116,7 +116,7 @@ def test_paddlexs_request_is_answered_with_its_pixel_limits(artifact):
         asked = chat(image_part(JPEG, "jpeg"), "OCR:", temperature=0, max_completion_tokens=8)
         with sdk(client) as api:
             reply = api.chat.completions.create(**asked, extra_body=extra)
-        as_in_a_page = engine._run(engine._prepare(JPEG, True, task="text", max_new_tokens=8), [])
+        as_in_a_page = engine.run(engine._prepare(JPEG, True, task="text", max_new_tokens=8))
         assert reply.choices[0].message.content == as_in_a_page.raw_text
         assert reply.usage.prompt_tokens == as_in_a_page.stats.prompt_tokens
         small = client.post(CHAT, json=asked | {"mm_processor_kwargs": {"max_pixels": 28 * 28}})
@@ -155,7 +155,7 @@ def test_options_reach_the_engine(engine, client, fields, options):
 
 
 def test_a_token_can_be_banned(engine, speaking):
-    (first,) = engine._processor.encode("<")
+    (first,) = engine.processor.encode("<")
     assert not content(speaking.chat(logit_bias={first: -100}, max_tokens=2)).startswith("<")
 
 

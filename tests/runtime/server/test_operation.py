@@ -94,9 +94,9 @@ def test_concurrent_requests_share_steps(engine, monkeypatch):
         with held(engine, monkeypatch):
             waiting = [pool.submit(client.chat) for _ in range(4)]
             wait_until(lambda: client.metric("oar_requests_running") == 4)
-            before = engine._scheduler.steps
+            before = engine.decode_steps
         assert len({content(each.result()) for each in waiting}) == 1
-    assert engine._scheduler.steps - before < 2 * 60
+    assert engine.decode_steps - before < 2 * 60
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_a_client_that_leaves_frees_its_lane(artifact, path, body):
         serving(engine, options=options) as client,
     ):
         with client.begin(body, path):
-            wait_until(lambda: engine._scheduler.steps > 0)
+            wait_until(lambda: engine.decode_steps > 0)
         wait_until(lambda: client.metric("oar_requests_running") == 0)
-        assert engine._scheduler.steps < 800
+        assert engine.decode_steps < 800
         assert client.chat(max_tokens=2).status_code == 200
 
 

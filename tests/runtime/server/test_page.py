@@ -39,7 +39,7 @@ def tab():
 def test_a_dropped_document_is_shown_with_its_boxes_and_markup_stays_text(engine, tab, monkeypatch):
     def parse(source, **_):
         boxes = Boxes(("text", (40, 20, 360, 80)), ("table", (40, 100, 200, 180)))
-        return parse_document(source, engine._processor.reader, Script(MARKUP, TABLE), boxes, dpi=144)
+        return parse_document(source, engine.processor.reader, Script(MARKUP, TABLE), boxes, dpi=144)
 
     monkeypatch.setattr(engine, "parse", parse)
     problems = []

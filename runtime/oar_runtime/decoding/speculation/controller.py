@@ -8,8 +8,8 @@ ALLOWANCE = 0.02  # of plain decoding's time may be spent on finding out whether
 MAX_CREDIT = 12.0  # so that a good stretch cannot pay for a long bad one
 
 
-class Pacer:
-    """Keeps an account for each drafter, in plain steps saved. A drafter in debt sits out.
+class SpeculationController:
+    """Turns each drafter on and off, by an account of the plain steps that it has saved or cost.
 
     An engine keeps one for its lifetime, so that short requests do not each pay for a first try.
     """
@@ -22,7 +22,7 @@ class Pacer:
         self._credit: dict[str, float] = defaultdict(float)
 
     def expect_gain(self, drafter: str) -> None:
-        """For a request that gives new grounds for hope, such as a hint."""
+        """Gives a drafter credit, for a request that makes a gain likely, such as one with a hint."""
         self._credit[drafter] = max(self._credit[drafter], MAX_CREDIT / 2)
 
     def allows(self, drafter: str) -> bool:
@@ -35,7 +35,7 @@ class Pacer:
                 self._credit[name] += ALLOWANCE * tokens
 
     def record(self, drafter: str, shape: Hashable, tokens: int, seconds: float) -> None:
-        """Rounds of one `shape` do the same work on the device."""
+        """Records a speculative round. Rounds of one `shape` do the same work on the device."""
         if self._enabled:
             recent = self._seconds[drafter, shape]
             recent.append(seconds)

@@ -4,27 +4,27 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ..lane import Lane, program_rows
+from ..lane import Lane
 from .drafter import Drafter
 
 
 class ModelDrafter(Drafter, ABC):
-    """The draft's cache row i comes from the target's features at i, which wait for it in a ring.
+    """A draft model with a KV cache of its own, whose row i comes from the target's hidden states at i.
 
-    In a round, the `draft` program first adds the rows that the last pass committed. `draft_fill` covers
-    the prompt and longer gaps.
+    Those wait in the ring buffer `features`. In a round, the `draft` program first adds the rows that the last
+    pass committed. `draft_fill` covers the prompt and longer gaps.
     """
 
-    on_device, shares_steps = True, False
+    on_device, batchable = True, False
     DEFAULT_TOKENS: int
 
-    def __init__(self, lane: Lane, tokens: int, wary: bool = False) -> None:
-        super().__init__(lane, tokens, wary)
-        self.rows = program_rows(lane.device, "draft")
+    def __init__(self, lane: Lane, tokens: int, conservative: bool = False) -> None:
+        super().__init__(lane, tokens, conservative)
+        self.rows = lane.device.capabilities.draft_rows
         self._ring = lane.device.buffers["features"].shape[0]
 
     @abstractmethod
-    def propose(self, most: int) -> int:
+    def propose(self, max_drafts: int) -> int:
         """Queues the draft passes, and returns how many drafts they leave."""
 
     def prefilled(self, length: int) -> None:
@@ -35,11 +35,11 @@ class ModelDrafter(Drafter, ABC):
             self._fill(len(self.lane.tokens) - 2)
 
     def draft(self) -> int:
-        if (most := min(self.tokens, self.lane.room - 1)) < 1:
+        if (max_drafts := min(self.tokens, self.lane.room - 1)) < 1:
             return 0
         if self._lag > self.rows:
             self._fill(len(self.lane.tokens) - 2)
-        return self.propose(most)
+        return self.propose(max_drafts)
 
     def stage_fill(self, slots: np.ndarray) -> None:
         self.lane.device.write("draft.slots", slots)
@@ -63,11 +63,11 @@ class MtpDrafter(ModelDrafter):
     name = "mtp"
     DEFAULT_TOKENS = 3
 
-    def propose(self, most: int) -> int:
+    def propose(self, max_drafts: int) -> int:
         self.lane.device.run("draft")
-        for _ in range(most - 1):
+        for _ in range(max_drafts - 1):
             self.lane.device.run("draft_next")
-        return most
+        return max_drafts
 
     def stage_fill(self, slots: np.ndarray) -> None:
         """Its row i also takes token i + 1, and the target's own positions."""
@@ -77,35 +77,35 @@ class MtpDrafter(ModelDrafter):
 
 
 class DFlashDrafter(ModelDrafter):
-    """Proposes a whole block in one pass."""
+    """A DFlash draft model, which proposes a whole block in one pass."""
 
     name = "dflash"
     DEFAULT_TOKENS = 15
 
-    def propose(self, most: int) -> int:
+    def propose(self, max_drafts: int) -> int:
         self.lane.device.run("draft")
         proposed = min(self.rows, self.lane.room) - 1
-        if most < proposed:  # the model was trained on whole blocks, so the cut comes afterwards
-            self.lane.set("drafts", most)
-        return min(most, proposed)
+        if max_drafts < proposed:  # the model was trained on whole blocks, so the cut comes afterwards
+            self.lane.set("drafts", max_drafts)
+        return min(max_drafts, proposed)
 
 
 class HeadDrafter(Drafter):
-    """A head with no cache. Each pass of the target leaves it all that it needs, in any lane."""
+    """A draft head with no KV cache. Each pass of the target leaves it all that it needs, in any lane."""
 
     name = "mtp"
     on_device = True
     DEFAULT_TOKENS = 6
 
     @property
-    def expectant(self) -> bool:
+    def expects_draft(self) -> bool:
         return bool(self.lane.state["passes"] <= 0)
 
     @property
     def head_drafts(self) -> int:
-        """Each draft costs a pass of the output head, so a wary one goes little further than has paid."""
+        """Each draft costs a pass of the output head, so a conservative one stays near what is accepted."""
         passes, accepted = int(self.lane.state["passes"]), int(self.lane.state["accepted"])
-        paying = 1 + 2 * accepted // passes if self.wary and passes >= 4 else self.tokens
+        paying = 1 + 2 * accepted // passes if self.conservative and passes >= 4 else self.tokens
         return min(self.tokens, paying, self.lane.room - 1) if passes > 0 else 0
 
     def draft(self) -> int:

@@ -1,18 +1,18 @@
-"""What the decoding loop needs of a source of guesses."""
+"""The interface between the decode loop and a source of draft tokens."""
 
 from ..lane import Lane
 
 
 class Drafter:
-    """Serves one request. A wrong draft costs time and never changes the output."""
+    """Proposes tokens for one sequence. A wrong draft costs time and never changes the output."""
 
     name: str
     on_device = False  # whether it drafts without the host seeing the last pass, so that rounds can be queued
-    shares_steps = True  # whether it can serve a lane among others
+    batchable = True  # whether it can serve a lane in a batch
 
-    def __init__(self, lane: Lane, tokens: int, wary: bool = False) -> None:
-        """A `wary` one drafts less where that is unlikely to pay."""
-        self.lane, self.tokens, self.wary = lane, tokens, wary
+    def __init__(self, lane: Lane, tokens: int, conservative: bool = False) -> None:
+        """A `conservative` one drafts less where that is unlikely to pay."""
+        self.lane, self.tokens, self.conservative = lane, tokens, conservative
 
     def guess(self) -> list[int]:
         """The tokens that may come next, for a drafter that works on the host."""
@@ -35,12 +35,12 @@ class Drafter:
         return len(drafts)
 
     def prefilled(self, length: int) -> None:
-        """The `features` buffer now holds the target's features for the prompt chunk that ends at `length`."""
+        """Called when `features` holds the target's hidden states for the chunk that ends at `length`."""
 
     def follow(self) -> None:
-        """The lane has new tokens, whoever drafted them."""
+        """Called when the lane has new tokens, whoever drafted them."""
 
     @property
-    def expectant(self) -> bool:
+    def expects_draft(self) -> bool:
         """Whether a draft is likely so soon that the host should look after every token."""
         return False

@@ -27,7 +27,7 @@ def flow(text: str) -> str:
 
 
 class Hint:
-    """Only letters and digits are matched, so markup, spacing and punctuation may differ freely."""
+    """An index of a hint's letters and digits, so that markup, spacing and punctuation may differ."""
 
     def __init__(self, text: str) -> None:
         self.text = flow(text)
@@ -38,10 +38,10 @@ class Hint:
             self._ends[self._letters[end - ANCHOR : end]].append(end)
         self._last = 0
 
-    def continuation(self, output: str, characters: int, least: int = ANCHOR) -> str:
+    def continuation(self, output: str, characters: int, min_match: int = ANCHOR) -> str:
         """The text that follows the end of `output` in the hint.
 
-        To jump there, `least` letters must match. Just ahead of the last place, a few are enough.
+        To jump there, `min_match` letters must match. Just ahead of the last place, a few are enough.
         """
         plain = _MARKUP.sub("\0", output)
         tail = "".join(character.lower()[0] for character in plain if character.isalnum())[-CONTEXT:]
@@ -51,7 +51,7 @@ class Hint:
         if not nearby:
             return ""
         end = max(nearby, key=lambda end: self._matched(tail, end))  # the first of equals: the next one on
-        if self._matched(tail, end) < least and not 0 <= end - self._last <= CONTEXT:
+        if self._matched(tail, end) < min_match and not 0 <= end - self._last <= CONTEXT:
             return ""
         self._last = end
 

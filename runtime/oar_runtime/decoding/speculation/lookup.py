@@ -1,13 +1,13 @@
-"""Drafts that need no model: what followed the same text in a hint, or earlier in the output."""
+"""Prompt-lookup (n-gram) drafts: what followed the same text in a hint, or earlier in the output."""
 
 from ...processor import Processor
 from ..lane import Lane
 from .drafter import Drafter
 from .hint import ANCHOR, Hint
 
-LONGEST_NGRAM = 8
+MAX_NGRAM = 8
 TAIL = 48  # tokens of output that are matched against the hint
-PATIENCE = 48  # tokens without a match after which a hint is no longer expected to help
+MAX_UNMATCHED = 48  # tokens without a match after which a hint is no longer expected to help
 
 
 class LookupDrafter(Drafter):
@@ -19,22 +19,22 @@ class RepeatDrafter(LookupDrafter):
 
     name = "repeat"
 
-    def __init__(self, lane: Lane, tokens: int, wary: bool) -> None:
-        super().__init__(lane, tokens, wary)
+    def __init__(self, lane: Lane, tokens: int, conservative: bool) -> None:
+        super().__init__(lane, tokens, conservative)
         self._output: list[int] = []
         self._followed: dict[tuple[int, ...], int] = {}  # an n-gram to where the token after it last stood
 
     @property
-    def expectant(self) -> bool:
-        return not self.wary
+    def expects_draft(self) -> bool:
+        return not self.conservative
 
     def guess(self) -> list[int]:
         output = self._output
         for token in self.lane.tokens[len(self.lane.prompt.ids) + len(output) :]:
-            for size in range(1, min(LONGEST_NGRAM, len(output)) + 1):
+            for size in range(1, min(MAX_NGRAM, len(output)) + 1):
                 self._followed[tuple(output[-size:])] = len(output)
             output.append(token)
-        for size in range(min(LONGEST_NGRAM, len(output)), 3 if self.wary else 0, -1):
+        for size in range(min(MAX_NGRAM, len(output)), 3 if self.conservative else 0, -1):
             if (at := self._followed.get(tuple(output[-size:]))) is not None:
                 period = len(output) - at  # a draft that reaches the end of the output goes round again
                 return [output[at + i % period] for i in range(self.tokens)]
@@ -42,25 +42,27 @@ class RepeatDrafter(LookupDrafter):
 
 
 class HintDrafter(LookupDrafter):
+    """Guesses that the output goes on as the request's hint does."""
+
     name = "hint"
 
-    def __init__(self, lane: Lane, tokens: int, wary: bool, processor: Processor, hint: str) -> None:
-        super().__init__(lane, tokens, wary)
+    def __init__(self, lane: Lane, tokens: int, conservative: bool, processor: Processor, hint: str) -> None:
+        super().__init__(lane, tokens, conservative)
         self._processor, self._hint = processor, Hint(hint)
         self._vocab = lane.device.buffers["logits"].shape[1]
         self._matched_at = len(lane.tokens)
         self._offered = ""
 
     @property
-    def expectant(self) -> bool:
-        return len(self.lane.tokens) - self._matched_at < PATIENCE
+    def expects_draft(self) -> bool:
+        return len(self.lane.tokens) - self._matched_at < MAX_UNMATCHED
 
     def guess(self) -> list[int]:
         tokens = self.lane.tokens
         tail = self._processor.decode(tokens[max(len(self.lane.prompt.ids), len(tokens) - TAIL) :])
         if tail.rfind(">") < tail.rfind("<") > len(tail) - 40:  # inside a tag, of which a hint knows nothing
             return []
-        text = self._hint.continuation(tail, 12 * self.tokens, 2 * ANCHOR if self.wary else ANCHOR)
+        text = self._hint.continuation(tail, 12 * self.tokens, 2 * ANCHOR if self.conservative else ANCHOR)
         if not text or text == self._offered:  # the model has already turned that down
             return []
         self._offered, self._matched_at = text, len(tokens)
