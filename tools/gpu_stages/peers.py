@@ -106,7 +106,11 @@ def decode_against_transformers(bench: Bench) -> None:
         stops, ids = list(engine.processor.stop_tokens), engine.prepare(image).prompt.ids.tolist()
 
         def read(picture: Any) -> Answer:
-            options: dict[str, Any] = {"banned_token_ids": stops, "max_new_tokens": tokens, "loop_guard": False}
+            options: dict[str, Any] = {
+                "banned_token_ids": stops,
+                "max_new_tokens": tokens,
+                "loop_guard": False,
+            }
             result = engine.generate(picture, speculation="off", **options)
             total = sum(vars(result.stats.seconds).values())
             return Answer(len(result.token_ids), total - result.stats.seconds.decode, total)

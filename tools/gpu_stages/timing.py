@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import Any
 
 from oar_runtime import Engine, Result
 from oar_runtime.artifact import Artifact
