@@ -2,14 +2,10 @@
 
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
 from PIL import Image
-
-from oar_runtime.processor import Picture
-from oar_runtime.processor.patches import table_corners
 
 from .chatml import ChatMlProcessor
 
@@ -21,18 +17,13 @@ SPECIAL_TOKEN = re.compile(
 
 class Qwen3VlProcessor(ChatMlProcessor):
     system_message = ""  # these templates add none
+    align_corners = True
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.preprocessor.expect("resample", Image.Resampling.BICUBIC.value)
         vision = self.config.section("vision_config")
-        self.table_side = math.isqrt(vision.size("num_position_embeddings"))
-
-    def picture(self, image: Image.Image, budget: int) -> Picture:
-        picture = super().picture(image, budget)
-        rows, columns = (side * self.merge for side in picture.grid)
-        blend = table_corners(rows, columns, self.table_side, self.merge, aligned=True)
-        return replace(picture, inputs={**picture.inputs, **blend})
+        self.position_table_side = math.isqrt(vision.size("num_position_embeddings"))
 
 
 class Qwen35Processor(Qwen3VlProcessor):

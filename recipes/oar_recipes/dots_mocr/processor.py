@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from oar_runtime.documents import blocks
 from oar_runtime.documents.markup.records import image_frame
 from oar_runtime.documents.page import WHOLE
 from oar_runtime.errors import InputError
-from oar_runtime.processor import Picture, Processor, Prompt
+from oar_runtime.processor import Picture, Prompt
 from oar_runtime.processor.grid import GridProcessor
 from oar_runtime.processor.patches import within_budget
 from oar_runtime.result import Spot
@@ -30,6 +29,7 @@ class DotsProcessor(GridProcessor):
     end_tokens = ("<|endoftext|>", "<|assistant|>", "<|endofassistant|>")  # config.json names none
     template_image = "<|img|><|imgpad|><|endofimg|>"
     system_message = "You are a helpful assistant."
+    multimodal_rope = False
     reader = READER
 
     def __init__(self, folder: Path) -> None:
@@ -45,9 +45,6 @@ class DotsProcessor(GridProcessor):
         """Only a free-form question has a system turn."""
         system = "" if text.startswith(_INSTRUCTIONS) else f"<|system|>{self.system_message}<|endofsystem|>\n"
         return f"{system}<|user|>{images}{text}<|endofuser|><|assistant|>"
-
-    def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-        return Processor.positions(self, is_image, pictures)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
         """The maker samples for SVG, where greedy decoding tends to loop."""

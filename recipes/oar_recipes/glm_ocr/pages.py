@@ -1,13 +1,13 @@
 """GLM-OCR's page rules, after those of its maker's SDK. Text comes as Markdown and tables as HTML."""
 
 import re
-from dataclasses import replace
 
 from oar_runtime.documents import Block, PageReader, blocks
 from oar_runtime.documents.markup.markdown import BARE_ROWS, as_one, html_table, read_markdown
 from oar_runtime.documents.page import join_blocks
 
 from ..common.labels import HEADING_LEVELS, kind_of, region_task
+from ..common.paragraphs import continued_runs
 
 _PICTURES = ("image", "chart")
 _NOTES = ("footnote", "aside_text")
@@ -105,25 +105,19 @@ def _rows_apart(a: Block, b: Block) -> float:
 
 def _join_hyphenated(page: list[Block]) -> list[Block]:
     """Mend a word that a column break split, even across a picture or a table."""
-    kept: list[Block] = []
-    last = None  # the index in `kept` of the latest text
-    for block in page:
-        if block.type == "text":
-            if last is not None and _continues(kept[last], block):
-                content = kept[last].content[:-1] + block.content
-                markdown = kept[last].markdown[:-1] + block.markdown
-                kept[last] = replace(kept[last], content=content, markdown=markdown, flags=block.flags)
-                continue
-            last = len(kept)
-        elif block.type in ("title", "heading"):
-            last = None
-        kept.append(block)
-    return kept
+    words = [block for block in page if block.type in ("text", *HEADING_LEVELS)]
+    joined = set()
+    for first, *rest in continued_runs(words, _continues):
+        for block in rest:
+            first.content, first.flags = first.content[:-1] + block.content, block.flags
+            first.markdown = first.markdown[:-1] + block.markdown
+            joined.add(id(block))
+    return [block for block in page if id(block) not in joined]
 
 
 def _continues(first: Block, second: Block) -> bool:
-    ending = re.fullmatch(r"[A-Za-z]-", first.content[-2:])
-    return bool(ending and re.match("[a-z]", second.content) and not first.flags)
+    split = re.fullmatch(r"[A-Za-z]-", first.content[-2:]) and re.match("[a-z]", second.content)
+    return bool(split and first.type == second.type == "text" and not first.flags)
 
 
 def _restore_bullets(page: list[Block]) -> None:

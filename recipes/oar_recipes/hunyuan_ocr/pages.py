@@ -9,6 +9,7 @@ from oar_runtime.documents.markup.markdown import read_markdown
 
 from ..common.element_reader import ElementReader
 from ..common.labels import kind_of, region_task
+from ..common.repetition import collapse_ending
 from .spotting import BOX
 
 _FIGURE = re.compile(rf"<pFig>((?:(?!</?pFig>).)*+)</pFig>(?:\s*+<quad>{BOX}</quad>)?", re.DOTALL)
@@ -27,15 +28,8 @@ class HunyuanOcrReader(ElementReader):
 
     def without_loop(self, text: str) -> str:
         """Ten or more copies of one unit at the very end become one. The last may be cut short."""
-        if len(text) < _LOOP_FROM:
-            return text
-        for unit in range(1, min(len(text) // _LOOP_COPIES, _LONGEST_UNIT) + 1):
-            if text.endswith(text[-unit:] * _LOOP_COPIES):
-                start = len(text) - unit * _LOOP_COPIES
-                while start and text[start - 1] == text[start - 1 + unit]:
-                    start -= 1
-                return text[: start + unit]
-        return text
+        periods = range(1, _LONGEST_UNIT + 1) if len(text) >= _LOOP_FROM else ()
+        return collapse_ending(text, periods, _LOOP_COPIES, keep_partial=False)
 
     def prose(self, text: str) -> list[Block]:
         found, done = [], 0

@@ -1,11 +1,10 @@
 """Answers that locate text. A box is left, top, right and bottom, in thousandths of the image."""
 
 import json
-import math
 import re
 from collections.abc import Sequence
 
-from oar_runtime.images import MAX_ASPECT
+from ..common.spotting import pixel_point
 
 Located = tuple[str, Sequence[float]]  # the box is empty where the model gave no usable one
 
@@ -42,12 +41,8 @@ def polygon(box: Sequence[float], size: tuple[int, int]) -> list[tuple[float, fl
     """Clockwise from the top left, in pixels of the image before any padding."""
     if not box:
         return []
-    seen = [max(side, math.ceil(max(size) / MAX_ASPECT)) for side in size]
-    left, top, right, bottom = (
-        round(min(max(value / 1000 * padded - (padded - side) // 2, 0.0), float(side)), 2)
-        for value, side, padded in zip(box, size * 2, seen * 2, strict=True)
-    )
-    return [(left, top), (right, top), (right, bottom), (left, bottom)]
+    left, top, right, bottom = box
+    return [pixel_point(x, y, size) for x, y in ((left, top), (right, top), (right, bottom), (left, bottom))]
 
 
 def _entry(source: str) -> Located | None:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from oar_runtime.documents import Block, blocks
-from oar_runtime.documents.markup.markdown import read_markdown
-from oar_runtime.documents.page import join_blocks
 
 from ..common.element_reader import Element, ElementReader
 from ..common.labels import HEADING_LEVELS, MARGINS, kind_of
+from ..common.paragraphs import continued_runs, join_paragraph
 from ..common.qwen3_vl import SPECIAL_TOKEN
 from .dollars import repair_dollars
 from .grounding import parts
@@ -32,7 +31,8 @@ class GroundedReader(PlainReader):
 
     def read(self, raw_text: str, task: str, label: str | None) -> list[Block]:
         found = super().read(raw_text, task, label)
-        _continue_paragraphs(found)
+        for run in continued_runs(found, _continues, by_label=True):  # a figure may come between columns
+            join_paragraph(run)
         return found
 
     def elements(self, text: str, task: str) -> Iterator[Element]:
@@ -52,20 +52,6 @@ class GroundedReader(PlainReader):
         return super().to_blocks(element) or [Block("text", "", "", flags=["empty"])]
 
 
-def _continue_paragraphs(found: list[Block]) -> None:
-    """Each block keeps its box and content, and the Markdown of the first has the whole paragraph."""
-    paragraphs: list[list[Block]] = []
-    latest: dict[str, list[Block]] = {}  # by label, so that a figure may come between two columns
-    for block in found:
-        if block.type not in _PROSE or not block.content or block.content.startswith("|"):
-            latest.pop(block.label, None)
-        elif block.continues and block.label in latest and block.label != "list":
-            latest[block.label].append(block)
-        else:
-            paragraphs.append([block])
-            latest[block.label] = paragraphs[-1]
-    for first, *rest in paragraphs:
-        if rest:  # escaped afresh, because a joint may be markup
-            first.markdown = join_blocks(read_markdown(" ".join(block.content for block in (first, *rest))))
-        for block in rest:
-            block.markdown = ""
+def _continues(previous: Block, block: Block) -> bool:
+    prose = all(part.type in _PROSE and part.content[:1] not in ("", "|") for part in (previous, block))
+    return prose and block.continues and block.label != "list"

@@ -2,11 +2,10 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from oar_runtime.processor import Picture, Processor
@@ -38,6 +37,7 @@ class PixtralProcessor(LightOnProcessor):
     end_tokens = ("<|im_end|>", "<|endoftext|>")
     template_image = "<|image_pad|>"
     patches_in_row_order = True
+    multimodal_rope = False
     reader = PlainReader(PIXTRAL_SIDE)
     top_p = 0.9
 
@@ -62,9 +62,6 @@ class PixtralProcessor(LightOnProcessor):
     def chat(self, images: str, text: str) -> str:
         request = f"{images}{text}\n" if text else images
         return f"<|im_start|>system<|im_end|>\n<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n"
-
-    def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-        return Processor.positions(self, is_image, pictures)
 
 
 class GroundedPixtralProcessor(PixtralProcessor):

@@ -7,8 +7,8 @@ from oar_runtime.documents import Block, Crop, ModelLayout
 from oar_runtime.documents.layout.boxes import share_inside
 from oar_runtime.documents.layout.crops import paint_over
 from oar_runtime.documents.markup.markdown import read_markdown
-from oar_runtime.documents.page import join_blocks
 
+from ..common.paragraphs import continued_runs, join_paragraph
 from . import regions
 from .layout import read
 from .listing import INSIDE
@@ -39,7 +39,9 @@ class MinerUReader(regions.RegionReader):
 
     def join(self, page: list[Block]) -> list[Block]:
         page = super().join(page)
-        _continue_paragraphs(page)
+        prose = [block for block in page if block.type == "text" and block.label in ("text", "list_item")]
+        for run in continued_runs(prose, _continues):
+            join_paragraph(run, lambda block: "" if _CHINESE.search(block.content) else " ")
         return page
 
 
@@ -59,14 +61,6 @@ def _analysis(text: str) -> list[Block]:
     return found
 
 
-def _continue_paragraphs(page: list[Block]) -> None:
-    """Each block keeps its box and content, and the Markdown of the first has the whole paragraph."""
-    first, text = None, ""
-    for block in page:
-        if block.type != "text" or block.label not in ("text", "list_item"):
-            continue
-        if first and block.continues and block.content and not block.flags:
-            text += block.content if _CHINESE.search(block.content) else f" {block.content}"
-            first.markdown, block.markdown = join_blocks(read_markdown(text)), ""  # the joint may be markup
-        else:  # a warning must come straight after the text that it is about
-            first, text = (None if block.flags else block), block.content
+def _continues(previous: Block, block: Block) -> bool:
+    """A flagged block stays apart, because a warning must come straight after the text that it is about."""
+    return bool(block.continues and block.content and not (previous.flags or block.flags))

@@ -1,13 +1,10 @@
 """MinerU-Diffusion's prompt, positions and decoding defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from oar_runtime.documents import Listing
-from oar_runtime.processor import Picture, Processor
 
 from ..mineru import layout
 from ..mineru.two_step import TwoStepProcessor
@@ -22,6 +19,7 @@ _MAX_TOKENS = {"text": 1024, "formula": 1024, "table": 2048, "layout": 2048}  # 
 class MinerUDiffusionProcessor(TwoStepProcessor):
     control_tokens = (*TwoStepProcessor.control_tokens, MASK)
     template_system = TwoStepProcessor.system_message
+    multimodal_rope = False
     reader = pages.READER
 
     def __init__(self, folder: Path) -> None:
@@ -33,10 +31,6 @@ class MinerUDiffusionProcessor(TwoStepProcessor):
     def chat(self, images: str, text: str) -> str:
         before, between, after = self.frame
         return f"{before}{images}{between if images else ''}{text}{after}"
-
-    def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-        """One axis, for image tokens too."""
-        return Processor.positions(self, is_image, pictures)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
         """The maker samples at temperature 1. Ours stays 0, so that a page always reads the same."""

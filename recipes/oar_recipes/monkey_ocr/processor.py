@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
-from oar_runtime.processor import Picture, Processor, Prompt
+from oar_runtime.processor import Processor, Prompt
 from oar_runtime.result import Spot
 
 from ..common.chatml import ChatMlProcessor
@@ -18,6 +17,7 @@ AREA = 1003520  # pixels, which make 1,280 tokens
 
 
 class MonkeyProcessor(ChatMlProcessor):
+    multimodal_rope = False
     reader = READER
     areas = (0, AREA)  # the least and most of a rescaling that comes before Qwen2-VL's own
 
@@ -35,9 +35,6 @@ class MonkeyProcessor(ChatMlProcessor):
         largest = most or max(self.areas[1], least or 0)
         processor.areas = (least or min(self.areas[0], largest), largest)
         return processor
-
-    def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-        return Processor.positions(self, is_image, pictures)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
         return {"max_new_tokens": {"layout": 4096, "page": 16384}.get(task or "page", 5000)}

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from oar_runtime.config import Config
 from oar_runtime.errors import InputError
 from oar_runtime.processor import Picture, Processor, Prompt
 
@@ -37,10 +36,9 @@ class NemotronParseProcessor(Processor):
         rows, groups = self._grid(self.max_width, self.max_height)
         if min(rows, groups) < 1 or max(rows, groups * MERGE) > self.side:
             raise self.preprocessor.wrong("final_size", f"sides from 1 to the encoder's {longest}")
-        generation = Config.read(folder / "generation_config.json", optional=True)
         self._defaults = {
-            "max_new_tokens": generation.size("max_new_tokens", 9000),
-            "repetition_penalty": generation.number("repetition_penalty", 1.1),
+            "max_new_tokens": self.generation_config.size("max_new_tokens", 9000),
+            "repetition_penalty": self.generation_config.number("repetition_penalty", 1.1),
         }
 
     def prompt(self, images: Sequence[Image.Image], text: str, budget: int) -> Prompt:

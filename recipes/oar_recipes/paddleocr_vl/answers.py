@@ -1,6 +1,5 @@
 """The forms of PaddleOCR-VL's answers: maths in LaTeX's brackets, OTSL, charts and located text."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +8,10 @@ from statistics import median_low
 
 from oar_runtime.documents.markup.otsl import OTSL_TOKEN, parse_otsl
 from oar_runtime.documents.markup.tables import Cell, Rows
-from oar_runtime.images import MAX_ASPECT
 from oar_runtime.result import Spot
+
+from ..common.repetition import collapse_ending
+from ..common.spotting import pixel_point
 
 _CONTROL = re.compile(r"<\|(?:LOC_\w+|TEXT_START|TEXT_END|IMAGE_[A-Z]+|(?:begin|end)_of_sentence)\|>")
 _RULE = re.compile(r"\|?(?: *+:?-{3,}+:? *+\|?)*+")  # under a Markdown table's header, or an empty line
@@ -77,16 +78,10 @@ def located(raw_text: str) -> Iterator[tuple[str, list[int]]]:
 
 def spots(raw_text: str, size: tuple[int, int]) -> list[Spot]:
     """Eight numbers are four corners, in thousandths of the image as the model saw it."""
-    shortest = math.ceil(max(size) / MAX_ASPECT)  # a thinner image was centred in padding
-
-    def pixels(thousandths: int, side: int) -> float:
-        seen = max(side, shortest)
-        return round(min(max(thousandths / 1000 * seen - (seen - side) // 2, 0.0), float(side)), 2)
-
     found = []
     for text, numbers in located(raw_text):
         corners = zip(numbers[0:8:2], numbers[1:8:2], strict=True) if len(numbers) >= 8 else ()
-        found.append(Spot(text, [(pixels(x, size[0]), pixels(y, size[1])) for x, y in corners]))
+        found.append(Spot(text, [pixel_point(x, y, size) for x, y in corners]))
     return found
 
 
@@ -103,10 +98,5 @@ def without_loop(text: str) -> str:
     period = (text + text).find(text, 1)
     if len(text) >= 10 * period:
         return text[:period]
-    for size in range(8, len(text) // 5 + 1) if len(text) > 100 else ():
-        unit, start = text[-size:], len(text) - size
-        while text.endswith(unit, 0, start):
-            start -= size
-        if len(text) - start >= 5 * size and start < len(text) / 2:
-            return text[: start + size]
-    return text
+    periods = range(8, len(text) // 5 + 1) if len(text) > 100 else ()
+    return collapse_ending(text, periods, 5, min_share=0.5)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from oar_runtime.config import Config
 from oar_runtime.errors import InputError
 from oar_runtime.processor import Picture, Processor, Prompt
 from oar_runtime.processor.grid import GridProcessor
-from oar_runtime.processor.patches import table_corners
 from oar_runtime.result import Spot
 
 from . import answers, pages
@@ -46,7 +44,7 @@ class PaddleOcrProcessor(GridProcessor):
         self.preprocessor.expect("resample", Image.Resampling.BICUBIC.value)
         vision = self.config.section("vision_config")
         self.patch, self.merge = vision.size("patch_size"), vision.size("spatial_merge_size")
-        self.table_side = vision.size("image_size") // self.patch
+        self.position_table_side = vision.size("image_size") // self.patch
         self.pixel_limits = pixel_limits(self.preprocessor)
         self.ending = prompt_ending(folder) or self.ending
 
@@ -72,13 +70,6 @@ class PaddleOcrProcessor(GridProcessor):
         if self.spotting and max(image.size) < _DOUBLED_BELOW:
             return image.resize((2 * image.width, 2 * image.height), Image.Resampling.LANCZOS)
         return image
-
-    def picture(self, image: Image.Image, budget: int) -> Picture:
-        picture = super().picture(image, budget)
-        rows, columns = (side * self.merge for side in picture.grid)
-        return replace(
-            picture, inputs={**picture.inputs, **table_corners(rows, columns, self.table_side, self.merge)}
-        )
 
     def markup(self, picture: Picture) -> str:
         return f"<|IMAGE_START|>{self.image_token * picture.tokens}<|IMAGE_END|>"

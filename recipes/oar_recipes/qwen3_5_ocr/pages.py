@@ -12,6 +12,7 @@ from oar_runtime.documents.page import join_blocks
 
 from ..common.element_reader import ElementReader
 from ..common.labels import kind_of, region_task
+from ..common.repetition import collapse_ending
 
 LOOP_FROM = 8000  # characters; a shorter answer is trusted
 LONGEST_UNIT = 200
@@ -30,13 +31,8 @@ _INLINE = re.compile(r"(\$)?(?<!\\)\\\(((?:[^\\]|\\[^()])*+)\\\)(?(1)\$)")
 class TrimmingReader(ElementReader):
     def without_loop(self, text: str) -> str:
         """A long answer that ends in copies of one unit keeps the first, and whatever part of one comes last."""
-        for unit in range(1, LONGEST_UNIT + 1) if len(text) >= LOOP_FROM else ():
-            start = len(text) - unit
-            while start and text[start - 1] == text[start - 1 + unit]:
-                start -= 1
-            if (run := len(text) - start) >= max(MIN_COPIES * unit, MIN_RUN):
-                return text[: start + unit + run % unit]
-        return text
+        periods = range(1, LONGEST_UNIT + 1) if len(text) >= LOOP_FROM else ()
+        return collapse_ending(text, periods, MIN_COPIES, min_length=MIN_RUN)
 
 
 class OvisReader(TrimmingReader):

@@ -8,7 +8,6 @@ from typing import Any
 from PIL import Image
 
 from oar_recipes.common.windows import pack_windows, window_side
-from oar_runtime.config import Config
 from oar_runtime.documents import Listing
 from oar_runtime.processor import Picture, Processor
 
@@ -23,8 +22,7 @@ class TeleOcrProcessor(TwoStepProcessor):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.window = window_side(self.config.section("vision_config"))
-        generation = Config.read(folder / "generation_config.json", optional=True)
-        self.penalty = generation.number("repetition_penalty", 1.05)
+        self.penalty = self.generation_config.number("repetition_penalty", 1.05)
 
     def for_request(self, task: str | None, in_page: bool) -> Processor:
         """Only the maker's page pipeline pads and enlarges what it reads."""

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oar_runtime.config import Config
-
 from ..common.qwen3_vl import Qwen3VlProcessor
 from .pages import READER
 
@@ -42,8 +40,7 @@ class WeVisDocProcessor(Qwen3VlProcessor):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        generation = Config.read(folder / "generation_config.json", optional=True)
-        self.repetition_penalty = generation.number("repetition_penalty", 1.0)
+        self.repetition_penalty = self.generation_config.number("repetition_penalty", 1.0)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
         """The maker's script turns the checkpoint's sampling off, and leaves its penalty on."""

@@ -59,6 +59,7 @@ class Processor(ABC):
     def __init__(self, folder: Path) -> None:
         self.config = Config.read(folder / "config.json")
         self.preprocessor = read_preprocessor(folder)
+        self.generation_config = Config.read(folder / "generation_config.json", optional=True)
         self.tokenizer = _read_tokenizer(folder / "tokenizer.json")
 
         self.image_token_id = self.find_image_token()
@@ -69,8 +70,7 @@ class Processor(ABC):
                     f"tokenizer.json has no token {token or self.image_token_id}, which the prompt needs. "
                     "Use the tokenizer that was published with the model."
                 )
-        generation = Config.read(folder / "generation_config.json", optional=True)
-        sources = (self.config, self.config.section("text_config", {}), generation)
+        sources = (self.config, self.config.section("text_config", {}), self.generation_config)
         self.stop_tokens = sorted(
             {token for source in sources for token in source.integers("eos_token_id", [])}
             | {self.encode(token)[0] for token in self.end_tokens}

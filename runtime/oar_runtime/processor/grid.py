@@ -8,7 +8,7 @@ from PIL import Image
 
 from ..images import MAX_ASPECT, pad_to_aspect
 from . import Picture, Processor
-from .patches import grid_positions, grouped_patches, token_grid, within_budget
+from .patches import grid_positions, grouped_patches, table_corners, token_grid, within_budget
 
 
 class GridProcessor(Processor):
@@ -16,7 +16,10 @@ class GridProcessor(Processor):
 
     patch: int  # pixels a side
     merge: int  # patches a side in one token
-    pixel_limits: tuple[float, float]  # the least and the most area
+    pixel_limits: tuple[float, float]  # the minimum and maximum area
+    multimodal_rope = True  # positions have time, row and column axes (M-RoPE), and not one axis
+    position_table_side = 0  # of the tower's learned position table, if it is resized to each image
+    align_corners = False  # in that resizing
 
     @property
     def cell(self) -> int:
@@ -38,7 +41,10 @@ class GridProcessor(Processor):
         rows, columns = within_budget(self.grid(*image.size), budget)
         image = image.resize((columns * self.cell, rows * self.cell), Image.Resampling.BICUBIC)
         inputs = grouped_patches(np.asarray(image), self.patch, self.merge)
+        if side := self.position_table_side:
+            patches = rows * self.merge, columns * self.merge
+            inputs |= table_corners(*patches, side, self.merge, aligned=self.align_corners)
         return Picture(inputs, rows * columns, (rows, columns), image.size)
 
     def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-        return grid_positions(is_image, pictures)
+        return (grid_positions if self.multimodal_rope else super().positions)(is_image, pictures)
