@@ -10,6 +10,7 @@ from filelock import FileLock
 from oar_runtime.artifact import MANIFEST, Artifact
 from oar_runtime.artifact.pack import reading
 from oar_runtime.errors import ArtifactError, InputError
+from oar_runtime.files import write_atomically
 from oar_runtime.home import beside
 
 from .publish import disk_errors
@@ -22,24 +23,19 @@ def write_pack(artifact: Artifact, file: Path, *, compress: bool = False, force:
     check_output(file, artifact, force)
     artifact.check(weights=True)
     file = Path(os.path.realpath(file))
-    partial = beside(file, "partial")
     mode: Literal["w:xz", "w:"] = "w:xz" if compress else "w:"
     with disk_errors(file):
         file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(beside(file, "lock")):
-            try:
-                with partial.open("wb") as stream:
-                    with tarfile.open(fileobj=stream, mode=mode) as archive:
-                        for name in (MANIFEST, *sorted(artifact.manifest.files)):
-                            member = tarfile.TarInfo(name)
-                            member.size = (artifact.path / name).stat().st_size
-                            with (artifact.path / name).open("rb") as content:
-                                archive.addfile(member, content)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                partial.replace(file)
-            finally:
-                partial.unlink(missing_ok=True)
+        with (
+            FileLock(beside(file, "lock")),
+            write_atomically(file, sole_writer=True) as stream,
+            tarfile.open(fileobj=stream, mode=mode) as archive,
+        ):
+            for name in (MANIFEST, *sorted(artifact.manifest.files)):
+                member = tarfile.TarInfo(name)
+                member.size = (artifact.path / name).stat().st_size
+                with (artifact.path / name).open("rb") as content:
+                    archive.addfile(member, content)
 
 
 def check_output(file: Path, artifact: Artifact, force: bool) -> None:

@@ -1,15 +1,15 @@
-"""Atomic writes: a reader, or a rerun after a crash, finds a whole file or none."""
+"""Writing a document's output files."""
 
 import json
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from PIL import Image
 
 from oar_runtime.errors import OarError
+from oar_runtime.files import write_atomically
 
 
 @contextmanager
@@ -24,18 +24,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")  # a fixed name, so that a rerun clears a crash's litter
-    with writing(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+    """Writes an output file atomically."""
+    with writing(path), write_atomically(path, sole_writer=True) as file:
+        yield file
 
 
 def write_png(path: Path, image: Image.Image) -> None:

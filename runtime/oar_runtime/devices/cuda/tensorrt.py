@@ -137,7 +137,8 @@ class Plans:
             return
         if (data := bytes(blob)) != self._cached:
             try:
-                write_atomically(self.cache_file, data)
+                with write_atomically(self.cache_file) as file:
+                    file.write(data)
                 self._cached = data
             except OSError as error:
                 log.warning("Compiled kernels were not kept (%s). Set OAR_HOME to a writable folder.", error)
