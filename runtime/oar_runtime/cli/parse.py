@@ -20,6 +20,7 @@ from oar_runtime.corpus.job import DocumentJob, Outcome
 from oar_runtime.detectors import layout_labels
 from oar_runtime.documents import InputOptions, Page
 from oar_runtime.documents.files import to_json, utf8
+from oar_runtime.documents.page import PageJoiner
 from oar_runtime.errors import InputError
 
 Thresholds = float | dict[str, float] | None
@@ -139,14 +140,13 @@ class _Printer:
 
     def __init__(self, form: str | None) -> None:
         self.form = form
-        self._separator = ""
+        self._joiner = PageJoiner()
 
     def show(self, page: Page) -> None:
         if self.form == "json":
             click.echo(utf8(to_json(page.to_dict())))
-        elif self.form == "markdown" and page.number and (markdown := page.markdown):
-            click.echo(utf8(self._separator + markdown))
-            self._separator = "\n"
+        elif self.form == "markdown" and page.number:
+            click.echo(utf8(self._joiner.add(page.markdown)), nl=False)
         place = f"{page.source}, page {page.number}"
         if page.error is not None:
             named = page.source in page.error

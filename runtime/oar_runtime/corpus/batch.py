@@ -1,7 +1,7 @@
 """Documents by the batch, in the shape that Ray Data's `map_batches` takes. Ray itself is not needed."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Unpack
@@ -52,6 +52,11 @@ class BatchParser:
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
         """A page or file that cannot be read is a row with an `error`. A full disk raises."""
+        with closing(self.outcomes(batch)) as outcomes:
+            return _columns(outcomes)
+
+    def outcomes(self, batch: Mapping[str, Any]) -> Generator[Outcome, None, None]:
+        """The batch's pages as `Page` objects, each with whether an earlier run had read it."""
         if self._column not in batch:
             raise InputError(
                 f"The batch has no column {self._column!r}, only {', '.join(map(str, batch))}. "
@@ -61,8 +66,7 @@ class BatchParser:
         for path in paths:
             if not isinstance(path, (str, bytes, os.PathLike)):
                 raise InputError(f"The column {self._column!r} holds {path!r}. Give it the paths of files.")
-        with closing(self._job(map(os.fsdecode, paths)).run(self._engine, **self._options)) as outcomes:
-            return _columns(outcomes)
+        return self._job(map(os.fsdecode, paths)).run(self._engine, **self._options)
 
     def close(self) -> None:
         self._engine.close()

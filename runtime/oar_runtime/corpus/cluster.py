@@ -6,14 +6,14 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..devices.cuda.driver import RESTART
+from ..devices.cuda.driver import CudaError, OutOfMemoryError
 from ..documents import Page
 from ..engine import Engine
 from ..errors import DeviceError, InputError, OarError
@@ -183,11 +183,8 @@ class Worker:
 
     def _parse(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         self._parser = self._parser or self._start()
-        parsed = self._parser(batch)
-        if any(RESTART in error for error in parsed["error"]):
-            os._exit(1)  # a broken context would fail every page to come; Ray retries in a new process
-        pages = zip(parsed["json"], parsed["resumed"].tolist(), strict=True)
-        return [{"page": json.loads(page), "resumed": resumed} for page, resumed in pages]
+        with closing(self._parser.outcomes(batch)) as parsed:
+            return [_row(*outcome) for outcome in parsed]
 
     def _start(self) -> BatchParser:
         for folder in filter(None, (self._folder, self._arguments["output"])):
@@ -195,6 +192,13 @@ class Worker:
                 raise InputError(f"there is no folder {folder}. Mount it at the same path on every node.")
         os.chdir(self._folder)
         return BatchParser(self._load, **self._arguments)
+
+
+def _row(page: Page, resumed: bool) -> dict[str, Any]:
+    kind = page.error_type
+    if kind and issubclass(kind, CudaError) and not issubclass(kind, OutOfMemoryError):
+        os._exit(1)  # a broken context would fail every page to come; Ray retries in a new process
+    return {"page": page.to_dict(), "resumed": resumed}
 
 
 def outcomes(batch: Batch) -> Iterator[Outcome]:

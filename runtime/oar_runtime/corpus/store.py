@@ -19,7 +19,7 @@ from PIL import Image
 
 from oar_runtime.documents.files import replacing, to_json, utf8, write_png, writing
 from oar_runtime.documents.inputs.folders import JOB_FILE
-from oar_runtime.documents.page import SCHEMA_VERSION, Page
+from oar_runtime.documents.page import SCHEMA_VERSION, Page, PageJoiner
 from oar_runtime.errors import InputError
 
 _MAX_STEM_BYTES = 200  # file systems allow 255, and suffixes follow
@@ -74,15 +74,14 @@ class Store:
     def assemble(self, numbers: Sequence[int]) -> None:
         """Join saved pages into the document's two files, holding one page at a time."""
         with replacing(self._markdown) as markdown, replacing(self._json) as data:
-            source = to_json(str(self._source))
+            source, joiner = to_json(str(self._source)), PageJoiner()
             data.write(utf8(f'{{"schema_version": {SCHEMA_VERSION}, "source": {source}, "pages": ['))
             for index, number in enumerate(numbers):
                 page = self.load(number)
                 if page is None:
                     raise InputError(f"{self._path(number, '.json')} changed during the run. Run it again.")
                 data.write(utf8((",\n" if index else "\n") + to_json(page.to_dict())))
-                if text := page.markdown:
-                    markdown.write(utf8(("\n" if markdown.tell() else "") + text + "\n"))
+                markdown.write(utf8(joiner.add(page.markdown)))
             data.write(b"\n]}\n")
 
     def _claim(self) -> None:

@@ -82,6 +82,7 @@ class Page:
     raw: list[Answer] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     error: str | None = None
+    error_type: type[Exception] | None = field(default=None, repr=False, compare=False)
 
     @property
     def markdown(self) -> str:
@@ -130,6 +131,19 @@ class Page:
         page.raw = [_record(Answer, answer) for answer in data["raw"]]
         page.diagnostics = [_record(Diagnostic, note) for note in data["diagnostics"]]
         return page
+
+
+class PageJoiner:
+    """Joins pages into one Markdown document as they arrive: a blank line between pages, empty ones left out."""
+
+    _started = False
+
+    def add(self, markdown: str) -> str:
+        """The text to append to the document for this page. It ends with a newline, unless it is empty."""
+        if not markdown:
+            return ""
+        separator, self._started = "\n" if self._started else "", True
+        return f"{separator}{markdown}\n"
 
 
 def picture_slot(picture: Block) -> str:

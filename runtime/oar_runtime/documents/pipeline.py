@@ -59,7 +59,7 @@ def parse_document(
             return _parse_page(sheet, reader, recognize, detector)
         except Exception as error:  # a user's detector may raise anything
             message = str(error) if isinstance(error, OarError) else f"{type(error).__name__}: {error}"
-            return Page(sheet.source, sheet.number, error=message)
+            return Page(sheet.source, sheet.number, error=message, error_type=type(error))
 
     with closing(prefetch(read_pages(source, options, max_side=max_side))) as sheets:
         yield from map(parse, sheets) if workers == 1 else side_by_side(parse, sheets, workers)

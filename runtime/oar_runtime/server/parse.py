@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.datastructures import UploadFile
 
 from ..documents.inputs.sources import InputOptions, read_pages
+from ..documents.page import PageJoiner
 from ..errors import InputError
 from .replies import HttpError, json_response, to_json, validated
 from .service import Emit, Service, require_present
@@ -41,7 +42,7 @@ async def parse(service: Service, request: Request) -> Response:
     if fields.stream:
         return StreamingResponse(_lines(first, pages), media_type="application/x-ndjson")
     read = [first, *[page async for page in pages]]
-    markdown = "\n\n".join(page["markdown"] for page in read if page["markdown"])
+    markdown = "".join(map(PageJoiner().add, (page["markdown"] for page in read))).removesuffix("\n")
     return json_response({"model": service.name, "markdown": markdown, "pages": read})
 
 

@@ -15,7 +15,7 @@ from oar_runtime import BatchParser, DeviceError, InputError, OarError
 from oar_runtime.cli.shared import Setup
 from oar_runtime.corpus import cluster
 from oar_runtime.corpus.job import DocumentJob
-from oar_runtime.devices.cuda.driver import CudaError
+from oar_runtime.devices.cuda.driver import CudaError, OutOfMemoryError
 from oar_runtime.documents import InputOptions
 from tests.support.commands import assert_one_error, oar_run
 from tests.support.documents import EchoEngine, make_pdf, tree
@@ -120,6 +120,18 @@ def test_a_worker_whose_context_broke_leaves_its_work_to_a_new_one(tmp_path, mon
     monkeypatch.setattr(os, "_exit", sys.exit)
     with pytest.raises(SystemExit):
         work(tmp_path, lambda: EchoEngine(before=fail))
+
+
+@pytest.mark.parametrize(
+    "error", [OutOfMemoryError("cuMemAlloc failed"), InputError(str(CudaError("A quote")))]
+)
+def test_any_other_error_costs_only_its_page_whatever_it_says(error, tmp_path, monkeypatch):
+    def fail(count):
+        raise error
+
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    pages = [page for page, _ in work(tmp_path, lambda: EchoEngine(before=fail)) if page.number]
+    assert [page.error for page in pages] == [str(error)] * 6
 
 
 NODES = [{"CPU": 8, "GPU": 2}, {"CPU": 4, "GPU": 1}, {"memory": 1}]
