@@ -3,6 +3,7 @@
 from oar_runtime.compat import keep, moved
 
 keep({**moved("oar_recipes", "oar_recipes.common", "bracketed chatml qwen3_vl tiles")})
+keep({"oar_recipes.common.windows:most_packs": "oar_recipes.common.windows:max_packs"})
 
 
 def random_weights(oracle: str = "transformers") -> str:

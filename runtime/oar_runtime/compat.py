@@ -94,6 +94,7 @@ keep(
         "oar_runtime.processor.patches:MAX_ASPECT": "oar_runtime.images:MAX_ASPECT",
         "oar_runtime.corpus.job:Job": "oar_runtime.corpus.job:DocumentJob",
         "oar_runtime.documents.layout:LABELS": "oar_recipes.pp_doclayout:LABELS",
+        "oar_runtime.documents.prefetch:side_by_side": "oar_runtime.documents.prefetch:map_concurrently",
         "oar_runtime.documents:Request": "oar_runtime.documents:CropRequest",
         "oar_runtime.documents.pipeline:Request": "oar_runtime.documents:CropRequest",
     }

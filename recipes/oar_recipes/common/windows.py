@@ -6,6 +6,7 @@ Padding each of those instead would give a line of text up to four times its pat
 
 import numpy as np
 
+from oar_runtime.compat import old_names
 from oar_runtime.config import Config
 
 
@@ -45,7 +46,10 @@ def pack_windows(grid: tuple[int, int], side: int, group: int) -> dict[str, np.n
     }
 
 
-def most_packs(tokens: int, side: int) -> int:
+def max_packs(tokens: int, side: int) -> int:
     """For any grid of at most `tokens`. Windows come in four sizes, and each may leave one pack part empty."""
     min_filled = side * min(side // edge * edge for edge in range(1, side + 1))
     return min(tokens, tokens // min_filled + 4)
+
+
+__getattr__ = old_names(__name__)

@@ -16,7 +16,7 @@ from oar_runtime.documents.layout import Detector, ModelLayout, Region
 from oar_runtime.documents.layout.boxes import to_pixels
 from oar_runtime.documents.layout.crops import Crop, remainder, restore_pictures
 from oar_runtime.documents.page import WHOLE, Answer, Block, Diagnostic, Page, PixelBox
-from oar_runtime.documents.prefetch import prefetch, side_by_side
+from oar_runtime.documents.prefetch import map_concurrently, prefetch
 from oar_runtime.documents.reader import PageReader
 from oar_runtime.errors import OarError
 from oar_runtime.images import ImageSource
@@ -62,7 +62,7 @@ def parse_document(
             return Page(sheet.source, sheet.number, error=message, error_type=type(error))
 
     with closing(prefetch(read_pages(source, options, max_side=max_side))) as sheets:
-        yield from map(parse, sheets) if workers == 1 else side_by_side(parse, sheets, workers)
+        yield from map(parse, sheets) if workers == 1 else map_concurrently(parse, sheets, workers)
 
 
 def _parse_page(

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar
 
+from oar_runtime.compat import old_names
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -20,7 +22,7 @@ def prefetch(items: Generator[T, None, None]) -> Generator[T, None, None]:
             yield item
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
+def map_concurrently(work: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
     """`work` on up to `count` items at once, with the results in order."""
     pool, running = ThreadPoolExecutor(count, "oar-page"), deque[Future[R]]()
     try:
@@ -32,3 +34,6 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T], count: int) -> Iter
             yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # the caller cancels what is running
+
+
+__getattr__ = old_names(__name__)

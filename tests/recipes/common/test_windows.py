@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oar_recipes.common.windows import most_packs, pack_windows
+from oar_recipes.common.windows import max_packs, pack_windows
 
 
 @given(st.integers(1, 13), st.integers(1, 13), st.integers(1, 6))
@@ -26,7 +26,7 @@ def test_a_patch_sees_its_own_window_and_nothing_else(rows, columns, side):
 @pytest.mark.parametrize("side", [1, 4, 5])
 def test_no_grid_needs_more_packs_than_are_built_for(side):
     for grid in itertools.product(range(1, 12), [*range(1, 12), 203]):
-        assert len(pack_windows(grid, side, 1)["members"]) <= most_packs(grid[0] * grid[1], side)
+        assert len(pack_windows(grid, side, 1)["members"]) <= max_packs(grid[0] * grid[1], side)
 
 
 @pytest.mark.parametrize(("grid", "packs"), [((1, 64), 4), ((37, 37), 86), ((8, 8), 4)])

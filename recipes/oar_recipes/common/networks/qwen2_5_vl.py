@@ -7,7 +7,7 @@ from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import RmsNorm, SwiGlu
 from oar_builder.nn.tower import Tower
 from oar_builder.nn.vit import Mlp, PatchEmbedding, VitLayer, grid_rotary, patch_inputs, timm_layer
-from oar_recipes.common.windows import most_packs, window_side
+from oar_recipes.common.windows import max_packs, window_side
 from oar_runtime.artifact.program import Spec
 from oar_runtime.config import Config
 
@@ -53,7 +53,7 @@ class WindowedTower(Tower):
         self.merger = Mlp.load(checkpoint, linears, (group, group, out), Tensor.gelu)
 
     def most_items(self, rows: int) -> int:
-        return most_packs(rows, self.side)
+        return max_packs(rows, self.side)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         members, windows, pixels, positions, places = inputs
