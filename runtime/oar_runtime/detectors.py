@@ -27,7 +27,7 @@ Thresholds = float | Mapping[str, float] | None
 
 
 class DetectorProcessor(ABC):
-    """What a detector's recipe tells the runtime. It is made from the folder of config files."""
+    """A layout detector's pre- and post-processing, which its recipe makes from the config files' folder."""
 
     @abstractmethod
     def detect(self, device: Device, image: Image.Image, thresholds: Mapping[str, float]) -> list[Region]:
@@ -53,17 +53,17 @@ class _Loaded:
         self._processor = pkgutil.resolve_name(recipe.processor)(artifact.path / MODEL_FILES)
         with _own_memory_advice():
             self._device: Device | None = open_device(artifact, device, graph=graph)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def detect(self, image: Image.Image, thresholds: Mapping[str, float]) -> list[Region]:
-        with self._turn:
+        with self._lock:
             if self._device is None:
                 raise OarError("This engine is closed. Load it again with Engine.load.")
             with _own_memory_advice(), self._device.active():
                 return self._processor.detect(self._device, image, thresholds)
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._device:
                 self._device.close()
             self._device = None
@@ -87,6 +87,7 @@ class Detectors:
         self._lock = threading.Lock()
 
     def choose(self, layout: Any, threshold: Thresholds) -> Detector | None:
+        """The detector that `layout` names, or None where pages are left to the model."""
         thresholds = _by_label(threshold)
         if isinstance(layout, (str, os.PathLike)) and os.fspath(layout).lower() != "none":
             if loaded := self._load(os.fspath(layout)):
@@ -105,11 +106,11 @@ class Detectors:
                 loaded.close()
 
     def _compiled(self, name: str) -> Path:
-        """A name or checkpoint is built as the engine was, so that one TensorRT runs both on this card."""
+        """A name or checkpoint is built as the engine was, so that one TensorRT runs both on this GPU."""
         if is_compiled(name):
             return Path(name)
         manifest = self._artifact.manifest
-        if self._device == "cpu" and manifest.backend["name"] != "rtx":  # only RTX builds with no card
+        if self._device == "cpu" and manifest.backend["name"] != "rtx":  # only RTX builds with no GPU
             return built(name)
         return built(name, None, manifest.backend["name"], manifest.targets)
 

@@ -74,11 +74,13 @@ def describe(source: object) -> str:
 
 
 def check_rotation(rotate: int) -> None:
+    """Raises an InputError unless `rotate` is 0, 90, 180 or 270."""
     if rotate != 0 and rotate not in _CLOCKWISE:
         raise InputError(f"Cannot rotate by {rotate!r}. Use 0, 90, 180 or 270 (degrees clockwise).")
 
 
 def check_size(width: int, height: int, name: str, remedy: str = "Scale it down first.") -> None:
+    """Raises an InputError for an image that is empty or over MAX_PIXELS."""
     if width < 1 or height < 1:
         raise InputError(f"{name} is empty ({width} x {height} pixels). Check how it was made.")
     if width * height > MAX_PIXELS:
@@ -86,6 +88,7 @@ def check_size(width: int, height: int, name: str, remedy: str = "Scale it down 
 
 
 def is_pdf(source: str | os.PathLike[str] | bytes) -> bool:
+    """Whether a file or its bytes are a PDF, judged by content."""
     head = _head(source)
     # Readers accept a PDF behind up to 1 KiB of other bytes, but a picture's comment may say "%PDF-" too.
     return b"%PDF-" in head and not _is_picture(head)

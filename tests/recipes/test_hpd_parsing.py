@@ -46,7 +46,7 @@ def edited(checkpoint, tmp_path):
         ((2240, 2240), (5, 5)),  # one more than max_dynamic_patch
     ],
 )
-def test_the_makers_grids(processor, size, grid):
+def test_the_publishers_grids(processor, size, grid):
     assert closest_grid(*size, 448, processor.grids) == grid
 
 

@@ -78,7 +78,7 @@ def test_pixels_are_transformers_own(checkpoint, processor, size):
     np.testing.assert_array_equal(ours, np.rint((theirs.transpose(1, 2, 0) * deviation + mean) * 255))
 
 
-def test_the_larger_models_shrink_a_page_as_the_makers_client_does(processor):
+def test_the_larger_models_shrink_a_page_as_the_publishers_client_does(processor):
     qwen, image = processor("3-4B"), noise_image(3000, 101)
     assert qwen.prepared(image).tobytes() == image.resize((2048, 69), Image.Resampling.LANCZOS).tobytes()
     assert qwen.prepared(noise_image(2048, 50)).size == (2048, 50)

@@ -138,7 +138,7 @@ def test_a_template_that_cannot_be_used_is_refused(folder, tmp_path, template):
         with_template(folder, tmp_path, "chat_template.json", template)
 
 
-def test_the_makers_lengths_and_no_penalties(processor):
+def test_the_publishers_lengths_and_no_penalties(processor):
     lengths = {task: processor.defaults(task) for task in TASKS}
     assert lengths.pop("page") == {}
     expected = {"text": 1024, "table": 2048, "formula": 1024, "layout": 2048}

@@ -115,7 +115,7 @@ def test_a_very_thin_image_is_padded_and_its_boxes_are_its_own(processor):
     assert spots == [Spot("Text", [(0, 0), (2000, 0), (2000, 1), (0, 1)])]
 
 
-def test_each_task_has_the_makers_token_limit(processor):
+def test_each_task_has_the_publishers_token_limit(processor):
     limits = {task: processor.defaults(task)["max_new_tokens"] for task in TASKS}
     assert limits == {"page": 16384, "layout": 4096, "text": 5000, "formula": 5000, "table": 5000}
 

@@ -100,7 +100,7 @@ def test_otsl_and_latex_delimiters_in_a_page(raw, markdown):
     assert flat(parse(XIAOMI, raw).markdown) == flat(XIAOMI.finish("page", raw)) == markdown
 
 
-def test_regions_are_read_with_the_makers_prompts():
+def test_regions_are_read_with_the_publishers_prompts():
     labels = ["doc_title", "chart", "table", "display_formula", "text"]
     page = parse(XIAOMI, "# Title", OTSL.replace("<nl>", "<nl>\n\n"), r"\[ x \]", r"So \(y\).", labels=labels)
     assert [answer.task for answer in page.raw] == ["text", "table", "formula", "text"]

@@ -97,7 +97,7 @@ def test_another_layout_is_refused_by_name(changed, section, values, message):
         loaded(changed("wevisdoc-2b", lambda root: root.get(section, root).update(values)))
 
 
-def test_the_prompt_is_the_makers(checkpoint):
+def test_the_prompt_is_the_publishers(checkpoint):
     digest = hashlib.sha256(SYSTEM.encode()).hexdigest()
     assert digest == "1faf6bc2551e208ad8ebf7a5c086db8ac61ee5ad7e90448b88487081971f927f"
     processor = WeVisDocProcessor(checkpoint("wevisdoc-2b"))

@@ -1,4 +1,4 @@
-r"""For a model whose elements have maths within \( \) and \[ \], where Markdown has dollars."""
+r"""Page rules for models that put maths within \( \) and \[ \]."""
 
 import re
 
@@ -13,6 +13,8 @@ _DISPLAY = re.compile(r"\\\\|\\\[((?:[^\\]|\\[^\[\]])*+)\\\]")
 
 
 class BracketedReader(ElementReader):
+    """An ElementReader that turns LaTeX's brackets into Markdown's dollars."""
+
     def to_blocks(self, element: Element) -> list[Block]:
         text = element.text
         if element.kind == "formula":

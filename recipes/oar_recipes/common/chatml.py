@@ -7,6 +7,8 @@ from oar_runtime.processor.grid import GridProcessor
 
 
 class ChatMlProcessor(GridProcessor):
+    """A processor with Qwen2-VL's image preprocessing and the ChatML prompt format."""
+
     control_tokens: tuple[str, ...] = ("<|im_start|>", "<|vision_start|>", "<|vision_end|>")
     end_tokens = ("<|im_end|>", "<|endoftext|>")  # a config.json seldom names both
     template_image = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -16,11 +18,11 @@ class ChatMlProcessor(GridProcessor):
         super().__init__(folder)
         vision, size = self.config.section("vision_config", {}), self.preprocessor.section("size", {})
         self.patch, self.merge = vision.size("patch_size", 14), vision.size("spatial_merge_size", 2)
-        least, most = (  # the edges in `size` are areas too, and count only where the older keys are absent
+        min_pixels, max_pixels = (  # the edges in `size` are areas too, used where the older keys are absent
             size.size(edge) if self.preprocessor.get(key, None) is None else self.preprocessor.size(key)
             for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
         )
-        self.pixel_limits = least, most
+        self.pixel_limits = min_pixels, max_pixels
 
     def markup(self, picture: Picture) -> str:
         return f"<|vision_start|>{self.image_token * picture.tokens}<|vision_end|>"

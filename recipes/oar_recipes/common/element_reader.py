@@ -18,6 +18,8 @@ LIST_MARKER = re.compile(r"(?:[-+*]|[0-9]{1,9}[.)]) ")
 
 
 class Element(NamedTuple):
+    """One part of an answer, with the label and box that the model gave it."""
+
     text: str
     kind: BlockType | None = None  # None for Markdown that may hold anything
     label: str = ""  # the model's own
@@ -27,7 +29,7 @@ class Element(NamedTuple):
 
 
 class ElementReader(PageReader):
-    """As it stands, it reads a page or a crop with the page prompt, and takes the answer as Markdown.
+    """A PageReader that reads a page or a crop with the page prompt, and takes the answer as Markdown.
 
     A family overrides the steps that differ. They follow `finish`, in the order in which an answer meets them.
     """
@@ -56,18 +58,19 @@ class ElementReader(PageReader):
         return join_blocks(found) or join_blocks(self.read(raw_text, task, "text"))
 
     def tidy(self, raw_text: str) -> str:
-        """The answer without whatever its maker strips from it."""
+        """The answer without whatever its publisher strips from it."""
         return raw_text
 
     def without_loop(self, text: str) -> str:
-        """The answer with a runaway shortened, by the maker's rule."""
+        """The answer with a runaway shortened, by the publisher's rule."""
         return text
 
     def elements(self, text: str, task: str) -> Iterable[Element]:
+        """Splits an answer into its elements. By default it is one."""
         return [Element(text, kind_of(task) if task in ("table", "formula") else None)]
 
     def to_blocks(self, element: Element) -> list[Block]:
-        """Boxes are fractions of the element's own."""
+        """An element's blocks, with boxes as fractions of its own."""
         text, kind = element.text.strip(), element.kind
         if kind == "picture":  # with no box there is nothing to cut out
             return [blocks.picture(), *self.prose(text)] if element.box else self.prose(text)

@@ -23,9 +23,10 @@ WORDS: tuple[BlockType, ...] = (*HEADING_LEVELS, "text", "list_item", "caption",
 
 
 def kind_of(label: str) -> BlockType:
+    """The block type for a label, which is text if the label is unknown."""
     return _KINDS.get(label.lower(), "text")
 
 
 def region_task(label: str) -> str:
-    """For a model that has a prompt for each of text, tables and formulas."""
+    """The task for a label, for a model that has a prompt for each of text, tables and formulas."""
     return kind if (kind := kind_of(label)) in ("table", "formula") else "text"

@@ -9,13 +9,15 @@ from PIL import Image
 
 from .chatml import ChatMlProcessor
 
-# The tokens that Qwen's tokenizers mark as special, which the makers leave out of an answer.
+# The tokens that Qwen's tokenizers mark as special, which the publishers leave out of an answer.
 SPECIAL_TOKEN = re.compile(
     r"<\|(?:endoftext|(?:im|object_ref|box|quad|vision)_(?:start|end)|(?:vision|image|video)_pad)\|>"
 )
 
 
 class Qwen3VlProcessor(ChatMlProcessor):
+    """A ChatML processor that also resizes the tower's learned position table to each image."""
+
     system_message = ""  # these templates add none
     align_corners = True
 
@@ -27,7 +29,7 @@ class Qwen3VlProcessor(ChatMlProcessor):
 
 
 class Qwen35Processor(Qwen3VlProcessor):
-    """With thinking off."""
+    """Qwen3.5's processor, whose prompt turns thinking off."""
 
     control_tokens = (*Qwen3VlProcessor.control_tokens, "<think>", "</think>")
     template_settings = MappingProxyType({"enable_thinking": False})

@@ -14,6 +14,8 @@ from .labels import kind_of
 
 
 class RecordReader(ElementReader):
+    """An ElementReader for answers that are JSON or Python lists of boxes, labels and text."""
+
     listing_tasks: Collection[str] = ("page",)  # those that are answered with records
     frame: Box = THOUSANDTHS  # the image, in the model's coordinates
 
@@ -42,7 +44,7 @@ class RecordReader(ElementReader):
         return found.values()
 
     def finish(self, task: str, raw_text: str) -> str:
-        """A layout gives a label on each line."""
+        """As ElementReader's, but the layout task gives a label on each line."""
         if task == "layout":
             lines = (blocks.paragraph(record.label or record.text) for record in read_records(raw_text))
             return "\n".join(line.markdown for line in lines if line.markdown)

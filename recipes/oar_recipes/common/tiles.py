@@ -1,4 +1,4 @@
-"""For the towers that take an image as square tiles. Each maker chooses the grid by a rule of its own."""
+"""Cutting an image into square tiles. Each family chooses the grid by a rule of its own."""
 
 import numpy as np
 from PIL import Image

@@ -11,7 +11,7 @@ from oar_runtime.config import Config
 
 
 def window_side(vision: Config) -> int:
-    """In tokens."""
+    """The side of an attention window, in tokens."""
     cell = vision.size("patch_size", 14) * vision.size("spatial_merge_size", 2)
     side, rest = divmod(vision.size("window_size"), cell)
     if rest:
@@ -47,7 +47,7 @@ def pack_windows(grid: tuple[int, int], side: int, group: int) -> dict[str, np.n
 
 
 def max_packs(tokens: int, side: int) -> int:
-    """For any grid of at most `tokens`. Windows come in four sizes, and each may leave one pack part empty."""
+    """The most packs that a grid of up to `tokens` needs. Each of four window sizes may leave one part empty."""
     min_filled = side * min(side // edge * edge for edge in range(1, side + 1))
     return min(tokens, tokens // min_filled + 4)
 

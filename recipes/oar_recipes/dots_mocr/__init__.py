@@ -1,3 +1,5 @@
+"""dots.mocr, which reads a whole page as a list of layout records."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

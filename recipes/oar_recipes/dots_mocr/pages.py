@@ -13,6 +13,8 @@ _PREAMBLE = re.compile(
 
 
 class DotsReader(RecordReader):
+    """Reads records, without the backticks and LaTeX preambles that the model puts round maths."""
+
     dpi = 200
     listing_tasks = ("page", "web")
 

@@ -25,6 +25,8 @@ _BOX = re.compile(r"\[" + ",".join([r"\s*+([0-9]{1,9}+(?:\.[0-9]++)?)\s*+"] * 4)
 
 
 class DotsProcessor(GridProcessor):
+    """The processor, which also fills in the SVG prompt's size and rescales the grounding prompt's box."""
+
     control_tokens = ("<|user|>", "<|img|>", "<|endofimg|>", "<|endofuser|>")
     end_tokens = ("<|endoftext|>", "<|assistant|>", "<|endofassistant|>")  # config.json names none
     template_image = "<|img|><|imgpad|><|endofimg|>"
@@ -47,11 +49,11 @@ class DotsProcessor(GridProcessor):
         return f"{system}<|user|>{images}{text}<|endofuser|><|assistant|>"
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker samples for SVG, where greedy decoding tends to loop."""
+        """The publisher samples for SVG, where greedy decoding tends to loop."""
         return {"max_new_tokens": 24000, "temperature": 0.9 if task == "svg" else 0.0}
 
     def prompt(self, images: Sequence[Image.Image], text: str, budget: int) -> Prompt:
-        text = text.removeprefix(self.template_image)  # the maker's client writes it for vLLM
+        text = text.removeprefix(self.template_image)  # the publisher's client writes it for vLLM
         if text == TASKS["svg"] and images:
             text = text.format(width=images[0].width, height=images[0].height)
         elif text.startswith(GROUNDING):

@@ -1,3 +1,5 @@
+"""GLM-OCR, which reads the regions that a layout detector finds."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

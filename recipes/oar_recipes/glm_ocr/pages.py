@@ -1,4 +1,4 @@
-"""GLM-OCR's page rules, after those of its maker's SDK. Text comes as Markdown and tables as HTML."""
+"""GLM-OCR's page rules, after those of its publisher's SDK. Text comes as Markdown and tables as HTML."""
 
 import re
 
@@ -24,6 +24,8 @@ _ALIGNED = 0.01  # of the page's width
 
 
 class GlmOcrReader(PageReader):
+    """Reads each region, and then mends formula numbers, split words and bullets across them."""
+
     dpi = 200
     max_side = 3500
 

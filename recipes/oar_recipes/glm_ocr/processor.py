@@ -9,6 +9,8 @@ from . import pages
 
 
 class GlmOcrProcessor(GridProcessor):
+    """The processor, which enlarges an image that is thinner than one token."""
+
     control_tokens = (
         "[gMASK]",
         "<sop>",

@@ -1,3 +1,5 @@
+"""granite-docling, which reads a whole page as DocTags."""
+
 from oar_runtime.recipe import Recipe
 
 RECIPE = Recipe(

@@ -16,6 +16,8 @@ _TASKS = {
 
 
 class GraniteDoclingReader(PageReader):
+    """Reads DocTags, from a whole page or from a detector's regions."""
+
     def task(self, label: str) -> str | None:
         return _TASKS.get(label, region_task(label))
 

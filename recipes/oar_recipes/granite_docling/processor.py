@@ -16,6 +16,8 @@ LANCZOS = Image.Resampling.LANCZOS
 
 
 class GraniteDoclingProcessor(Processor):
+    """Idefics3's processor: square tiles, and then the whole image as one more."""
+
     control_tokens = ("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>", FRAME, "<global-img>")
     template_image = "<image>"
     reader = pages.READER

@@ -1,3 +1,5 @@
+"""HPD-Parsing, which lists a page's blocks and decodes their contents in parallel branches."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

@@ -26,6 +26,8 @@ _NOTHING = ("[Non-Text]", "The image is too blurry to recognize any text content
 
 
 class HpdParsingReader(BracketedReader):
+    """Reads an element from each `<BLOCK>`."""
+
     def elements(self, text: str, task: str) -> Iterator[Element]:
         for index, part in enumerate(text.split("<BLOCK>")):
             label, box = "text", None

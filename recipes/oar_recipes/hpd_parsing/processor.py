@@ -18,14 +18,14 @@ BICUBIC = Image.Resampling.BICUBIC
 Grid = tuple[int, int]  # columns and rows of tiles
 
 
-def tile_grids(least: int, most: int) -> list[Grid]:
-    """By size. The maker leaves equal sizes in the order of a set filled this way, and that breaks ties."""
+def tile_grids(min_tiles: int, max_tiles: int) -> list[Grid]:
+    """By size. The publisher leaves equal sizes in the order of a set filled this way, and that breaks ties."""
     grids = {
         (columns, rows)
-        for limit in range(least, most + 1)
+        for limit in range(min_tiles, max_tiles + 1)
         for columns in range(1, limit + 1)
         for rows in range(1, limit + 1)
-        if least <= columns * rows <= most
+        if min_tiles <= columns * rows <= max_tiles
     }
     return sorted(grids, key=lambda grid: grid[0] * grid[1])
 
@@ -42,6 +42,8 @@ def closest_grid(width: int, height: int, tile: int, grids: Sequence[Grid]) -> G
 
 
 class HpdParsingProcessor(Processor):
+    """InternVL's processor: a grid of square tiles and a thumbnail."""
+
     control_tokens = ("<|im_start|>", "<img>", "</img>")
     end_tokens = ("<|im_end|>",)
     template_image = "<image>\n"
@@ -59,11 +61,11 @@ class HpdParsingProcessor(Processor):
         self.tile = config.size("force_image_size")
         self.tile_tokens = (self.tile // config.section("vision_config").size("patch_size") // 2) ** 2
         self.thumbnail = bool(config.get("use_thumbnail", True))
-        least, most = config.size("min_dynamic_patch", 1), config.size("max_dynamic_patch", 24)
-        if not least <= most <= 256:
+        min_tiles, max_tiles = config.size("min_dynamic_patch", 1), config.size("max_dynamic_patch", 24)
+        if not min_tiles <= max_tiles <= 256:
             raise config.wrong("max_dynamic_patch", "a number from min_dynamic_patch to 256")
-        # The maker adds one for the thumbnail, and then lets the grid have it.
-        self.grids = tile_grids(least, most + (self.thumbnail and most > 1))
+        # The publisher adds one for the thumbnail, and then lets the grid have it.
+        self.grids = tile_grids(min_tiles, max_tiles + (self.thumbnail and max_tiles > 1))
 
     def find_image_token(self) -> int:
         if (token := self.tokenizer.token_to_id(IMAGE_TOKEN)) is None:

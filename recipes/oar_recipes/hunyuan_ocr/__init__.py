@@ -1,3 +1,5 @@
+"""HunyuanOCR 1.0 and 1.5, which read a whole page as Markdown, and also spot and translate text."""
+
 from dataclasses import replace
 from pathlib import Path
 

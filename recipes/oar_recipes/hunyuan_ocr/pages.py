@@ -19,6 +19,8 @@ _LONGEST_UNIT = 2000
 
 
 class HunyuanOcrReader(ElementReader):
+    """Reads Markdown, and cuts out the figures that it marks."""
+
     dpi = 200
 
     def task(self, label: str) -> str | None:
@@ -46,6 +48,7 @@ READER = HunyuanOcrReader()
 
 
 def plain_lines(lines: Iterable[str]) -> str:
+    """Plain text as Markdown, a line for each that is not empty."""
     return "\n".join(blocks.paragraph(line).markdown for line in lines if line)
 
 

@@ -21,7 +21,7 @@ SYSTEM, IMAGE_START, IMAGE_END, IMAGE = (
 
 
 class HunyuanOcrProcessor(Processor):
-    """Version 1.5."""
+    """The processor of version 1.5."""
 
     control_tokens = (BEGIN, SYSTEM, USER, IMAGE_START, IMAGE_END)
     end_tokens = (ASSISTANT,)
@@ -53,7 +53,7 @@ class HunyuanOcrProcessor(Processor):
         rows, columns = within_budget(wanted, budget)
         while _tokens((rows, columns)) > budget and rows * columns > 1:  # the line ends count too
             rows, columns = within_budget(wanted, rows * columns - 1)
-        # Bicubic, whatever `resample` says: the maker's code never reads it.
+        # Bicubic, whatever `resample` says: the publisher's code never reads it.
         image = image.resize((columns * self.cell, rows * self.cell), Image.Resampling.BICUBIC)
         items = 3 + np.arange(rows * columns).reshape(rows, columns)  # 0 is the begin, 1 the end, 2 a newline
         patches = (rows * self.merge, columns * self.merge)
@@ -69,7 +69,7 @@ class HunyuanOcrProcessor(Processor):
         return IMAGE_START + self.image_token * picture.tokens + IMAGE_END
 
     def chat(self, images: str, text: str) -> str:
-        """Role tokens close a turn. The system turn is empty, as in the maker's scripts."""
+        """Role tokens close a turn. The system turn is empty, as in the publisher's scripts."""
         return BEGIN + SYSTEM + images + text + USER
 
     def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
@@ -99,7 +99,7 @@ class HunyuanOcrProcessor(Processor):
 
 
 class FirstProcessor(HunyuanOcrProcessor):
-    """Version 1.0."""
+    """The processor of version 1.0."""
 
     stretch = 0.1
 

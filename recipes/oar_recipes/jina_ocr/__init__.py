@@ -1,3 +1,5 @@
+"""jina-ocr, a mixture-of-experts model that reads a whole page as Markdown."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

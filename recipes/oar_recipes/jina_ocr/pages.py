@@ -15,6 +15,8 @@ _LABELS = re.compile(r"(?:sub_)?title|text|(?:table|image|figure)(?:_\w+)?|equat
 
 
 class JinaOcrReader(ElementReader):
+    """Reads Markdown, with any labels and boxes that come before its blocks."""
+
     def tidy(self, raw_text: str) -> str:
         return _CONTROL.sub("", raw_text)
 

@@ -28,6 +28,8 @@ CELL_TAGS = ("<td>", "</td>")  # a table may repeat them as often as it likes
 
 
 class JinaOcrProcessor(Processor):
+    """DeepSeek-OCR's processor: a padded global view, and tiles for a large image."""
+
     control_tokens = ("<|User|>", "<|Assistant|>", *CELL_TAGS)
     template_image = "<image>\n"
     draft_model_pays = False
@@ -84,12 +86,12 @@ class JinaOcrProcessor(Processor):
 
     def _grid(self, image: Image.Image, grids: Sequence[tuple[int, int]]) -> tuple[int, int]:
         """The rows and columns of the nearest aspect. Of equals, the largest that the image half fills."""
-        best, least = NO_TILES, np.inf
+        best, min_error = NO_TILES, np.inf
         for rows, columns in grids if max(image.size) > self.views.tile else ():
             error = abs(image.width / image.height - columns / rows)
             half_full = 2 * image.width * image.height > rows * columns * self.views.tile**2
-            if error < least or (error == least and half_full):
-                best, least = (rows, columns), error
+            if error < min_error or (error == min_error and half_full):
+                best, min_error = (rows, columns), error
         return best
 
     def _tokens(self, grid: tuple[int, int]) -> int:

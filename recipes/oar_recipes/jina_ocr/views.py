@@ -10,6 +10,8 @@ CELL = 4 * PATCH  # the pixels along one side of a feature
 
 @dataclass(frozen=True)
 class Views:
+    """The sides of the global view and of a tile."""
+
     whole: int  # the side of the global view, in pixels
     tile: int
 

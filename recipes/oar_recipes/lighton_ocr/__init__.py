@@ -1,3 +1,5 @@
+"""LightOnOCR 2 and 3, which read a whole page as Markdown."""
+
 from collections.abc import Mapping
 
 from oar_runtime.recipe import Recipe
@@ -7,7 +9,7 @@ from .. import random_weights
 PLAIN = {"page": ""}  # the image alone
 GROUNDED = {"text": "", "page": "grounding", "grounding": "grounding"}
 
-# Both model types are other makers', and shared between versions: a folder needs --recipe.
+# Both model types are other publishers', and shared between versions: a folder needs --recipe.
 _NETWORKS = {"mistral3": f"{__name__}.network:load", "qwen3_5": "oar_recipes.common.networks.qwen3_5:load"}
 
 

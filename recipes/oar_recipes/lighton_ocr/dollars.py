@@ -1,4 +1,4 @@
-r"""The models sometimes escape the dollars around maths: `\$x\$` for `$x$`."""
+r"""A repair for escaped dollars around maths: the models sometimes write `\$x\$` for `$x$`."""
 
 import re
 
@@ -14,6 +14,7 @@ _PROSE = re.compile(r"</|\A[^\W\d_]{2,}+\Z|[^\W\d_]{2} [^\W\d_]|[^\W\d_] [^\W\d_
 
 
 def repair_dollars(text: str) -> str:
+    """The text with the dollars around maths unescaped. Prices and code are left alone."""
     return _SPAN.sub(_repaired, text)
 
 

@@ -12,6 +12,8 @@ _MARK = re.compile(rf"!\[([A-Za-z_][\w-]*+)(\+?)\]\({_NUMBER},{_NUMBER},{_NUMBER
 
 
 class Part(NamedTuple):
+    """One mark and the text that follows it."""
+
     label: str  # empty for text before the first mark
     box: Box | None  # fractions of the image; None if it has no area there
     text: str
@@ -29,4 +31,5 @@ def parts(text: str) -> list[Part]:
 
 
 def as_json(text: str) -> str:
+    """An answer's parts as a JSON array."""
     return json.dumps([part._asdict() for part in parts(text)], ensure_ascii=False)

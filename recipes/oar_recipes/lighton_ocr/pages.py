@@ -15,7 +15,9 @@ _PROSE = ("text", "caption", "footnote")
 
 
 class PlainReader(ElementReader):
-    dpi = 600  # so that `max_side` decides: the maker draws every page at that size
+    """Reads Markdown that has no boxes."""
+
+    dpi = 600  # so that `max_side` decides: the publisher draws every page at that size
 
     def __init__(self, max_side: int) -> None:
         self.max_side = max_side
@@ -25,6 +27,8 @@ class PlainReader(ElementReader):
 
 
 class GroundedReader(PlainReader):
+    """Reads Markdown with a label and a box before each part."""
+
     def task(self, label: str) -> str | None:
         """A detector's crop has its box already."""
         return "text" if super().task(label) else None

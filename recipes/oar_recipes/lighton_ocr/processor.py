@@ -19,11 +19,13 @@ PIXTRAL_SIDE, QWEN_SIDE = 1540, 2048  # the longest side of the pages that each 
 
 
 class LightOnProcessor(GridProcessor):
+    """The sampling defaults and post-processing of every version."""
+
     reader: PlainReader
     top_p: float
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker advises against greedy decoding. With a seed, a page still reads the same each time."""
+        """The publisher advises against greedy decoding. With a seed, a page still reads the same each time."""
         return {"temperature": 0.2, "top_p": self.top_p, "seed": 0} if task else {}
 
     def finish(self, task: str, raw_text: str) -> str:
@@ -33,6 +35,8 @@ class LightOnProcessor(GridProcessor):
 
 
 class PixtralProcessor(LightOnProcessor):
+    """The processor of the 1B models, which have Pixtral's tower."""
+
     control_tokens = ("<|im_start|>",)
     end_tokens = ("<|im_end|>", "<|endoftext|>")
     template_image = "<|image_pad|>"
@@ -65,13 +69,17 @@ class PixtralProcessor(LightOnProcessor):
 
 
 class GroundedPixtralProcessor(PixtralProcessor):
+    """The processor of version 3's 1B model."""
+
     reader = GroundedReader(PIXTRAL_SIDE)
 
 
 class QwenProcessor(LightOnProcessor, Qwen35Processor):
+    """The processor of the models that are built on Qwen3.5."""
+
     reader = GroundedReader(QWEN_SIDE)
     top_p = 1.0
-    longest_side: float = QWEN_SIDE  # the maker's client holds to this; the checkpoint allows more
+    longest_side: float = QWEN_SIDE  # the publisher's client holds to this; the checkpoint allows more
 
     def with_pixels(self, least: int | None, most: int | None) -> Processor:
         variant = copy.copy(self)

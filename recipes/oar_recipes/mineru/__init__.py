@@ -1,3 +1,5 @@
+"""MinerU2.5, which first lists a page's regions and then reads each crop."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

@@ -30,6 +30,7 @@ class _Scope:
 
 
 def repair(latex: str) -> str:
+    """A formula with misspelt commands mended, and its braces and environments balanced."""
     for pattern, replacement in _RESPELLINGS:
         latex = pattern.sub(replacement, latex)
     return _balanced(latex).strip()

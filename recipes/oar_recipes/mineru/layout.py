@@ -26,6 +26,7 @@ _PART_OF = {
 
 
 def read(answer: str, size: tuple[int, int]) -> Listing:
+    """The regions to read, without repeats and those that are part of another."""
     listed, unusable = entries(answer, size)
     regions = distinct(listed)
     regions = [region for region in regions if not _held(region, regions, _PART_OF.get(region.label, ()))]

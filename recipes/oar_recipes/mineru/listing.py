@@ -29,6 +29,7 @@ def scan(answer: str, entry: re.Pattern[str], parse: Callable[[re.Match[str]], R
 
 
 def as_json(listing: Listing) -> str:
+    """A listing as JSON, with `<` escaped so that it holds no tag."""
     names = ("label", "box", "rotation", "continues")
     regions = [
         {name: getattr(region, name) for name in names}
@@ -39,6 +40,7 @@ def as_json(listing: Listing) -> str:
 
 
 def same_box(one: Region, other: Region) -> bool:
+    """Whether two regions cover nearly the same area."""
     return iou(one.box, other.box) > INSIDE
 
 
@@ -52,7 +54,7 @@ def distinct(regions: Sequence[Region], same: Callable[[Region, Region], bool] =
 
 
 def resolve_frames(regions: Sequence[Region]) -> list[Region]:
-    """The makers never read a frame or an inline formula. We do where no other region holds its text."""
+    """The publishers never read a frame or an inline formula. We do where no other region holds its text."""
     read = [region for region in regions if region.label not in _UNREAD]
     return [kept for region in regions if (kept := _resolved(region, read))]
 

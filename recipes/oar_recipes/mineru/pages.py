@@ -15,11 +15,13 @@ from .listing import INSIDE
 
 _FIELD = re.compile(r"<\|(class|sub_class|caption|content)_start\|>(.*?)(?:<\|\1_end\|>|\Z)", re.DOTALL)
 _CHINESE = re.compile(r"[\u3400-\u4dbf\u4e00-\u9fff]")
-_LETTERS, _DIGITS = "ACDGHKTWXYZ", "2345678"  # for markers; the maker leaves out those that look alike
+_LETTERS, _DIGITS = "ACDGHKTWXYZ", "2345678"  # for markers; the publisher leaves out those that look alike
 _MARKER = re.compile(rf"\[\s*+((?:[{_LETTERS}][{_DIGITS}]){{2}})\s*+\]")
 
 
 class MinerUReader(regions.RegionReader):
+    """Reads the regions that MinerU2.5 itself lists."""
+
     layout = ModelLayout("layout", read)
 
     def prepare(self, crops: list[Crop]) -> list[Crop]:

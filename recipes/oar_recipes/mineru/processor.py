@@ -12,13 +12,15 @@ NGRAM = 100
 
 
 class MinerUProcessor(TwoStepProcessor):
+    """The two-step processor with MinerU2.5's penalties against repetition."""
+
     reader = pages.READER
 
     def entries(self, answer: str) -> Listing:
         return layout.entries(answer)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker's client sets these; the checkpoint does not."""
+        """The publisher's client sets these; the checkpoint does not."""
         if task in (None, "layout"):
             return {"no_repeat_ngram_size": NGRAM}
         frequency = 0.005 if task == "table" else 0.05

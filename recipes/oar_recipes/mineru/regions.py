@@ -31,6 +31,8 @@ _CITATION = re.compile(r"[\d\s,–-]++")
 
 
 class RegionReader(PageReader):
+    """A PageReader for crops whose answers are plain text with LaTeX, or OTSL tables."""
+
     dpi = 200
     max_side = 3500
     tasks: Mapping[str, str] = {}  # by label, beyond text, tables and formulas
@@ -95,10 +97,12 @@ def dollars(text: str, *, display: bool = False) -> str:
 
 
 def formula(text: str) -> Block:
+    """A formula block, with the model's LaTeX repaired."""
     return blocks.formula(latex.repair(blocks.formula(text.removesuffix("\\]")).content))
 
 
 def table(text: str) -> list[Block]:
+    """The blocks of an answer to the table task, which is usually OTSL."""
     if not OTSL_TOKEN.search(text):  # HTML, a pipe table, or no table at all
         return read_markdown(dollars(text))
     rows = parse_otsl(text)

@@ -20,6 +20,8 @@ CROP_ASPECT = 50
 
 
 class TwoStepProcessor(ChatMlProcessor):
+    """A ChatML processor that resizes a page to a fixed square for layout, and pads thin crops."""
+
     reader: RegionReader
     layout_tasks: Sequence[str] = ("layout",)
     task: str | None = None
@@ -49,7 +51,7 @@ class TwoStepProcessor(ChatMlProcessor):
         return math.ceil(side)
 
     def _legible(self, crop: Image.Image) -> Image.Image:
-        """A crop as the maker's client hands it over: not too thin, and at least one token high and wide."""
+        """A crop as the publisher's client hands it over: not too thin, and at least one token high and wide."""
         crop = pad_to_aspect(crop, CROP_ASPECT, "white")
         if (scale := self.cell / min(crop.size)) <= 1:
             return crop

@@ -1,3 +1,5 @@
+"""MinerU-Diffusion, which takes MinerU's two steps and decodes by block diffusion."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import mineru, random_weights

@@ -9,6 +9,7 @@ from ..mineru import layout, regions
 
 
 def read(answer: str, size: tuple[int, int]) -> Listing:
+    """MinerU's regions, with each box rounded outwards to whole pixels."""
     found, unusable = layout.read(answer, size)
     return Listing([_outwards(region) for region in found], unusable)
 
@@ -19,6 +20,8 @@ def _outwards(region: Region) -> Region:
 
 
 class MinerUDiffusionReader(regions.RegionReader):
+    """Reads the regions that the model lists, and keeps notes out of the Markdown."""
+
     layout = ModelLayout("layout", read)
     left_out = regions.MARGINS | regions.NOTES
 

@@ -13,10 +13,12 @@ from .config import vision_config
 from .template import frame
 
 MASK = "<|MASK|>"
-_MAX_TOKENS = {"text": 1024, "formula": 1024, "table": 2048, "layout": 2048}  # the maker's, for one step
+_MAX_TOKENS = {"text": 1024, "formula": 1024, "table": 2048, "layout": 2048}  # the publisher's, for one step
 
 
 class MinerUDiffusionProcessor(TwoStepProcessor):
+    """The two-step processor with the checkpoint's own chat template."""
+
     control_tokens = (*TwoStepProcessor.control_tokens, MASK)
     template_system = TwoStepProcessor.system_message
     multimodal_rope = False
@@ -33,7 +35,7 @@ class MinerUDiffusionProcessor(TwoStepProcessor):
         return f"{before}{images}{between if images else ''}{text}{after}"
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker samples at temperature 1. Ours stays 0, so that a page always reads the same."""
+        """The publisher samples at temperature 1. Ours stays 0, so that a page always reads the same."""
         return {"max_new_tokens": _MAX_TOKENS[task]} if task in _MAX_TOKENS else {}
 
     def entries(self, answer: str) -> Listing:

@@ -1,3 +1,5 @@
+"""MonkeyOCRv2, which lists a page's regions and reads each crop, or does both in one answer."""
+
 from pathlib import Path
 
 from oar_runtime.config import Config

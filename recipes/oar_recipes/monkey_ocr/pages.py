@@ -21,6 +21,7 @@ _CELL_PICTURE = re.compile(
 
 
 def read_layout(answer: str, size: tuple[int, int]) -> Listing:
+    """The regions in an answer to the layout task."""
     regions, unusable, frame = [], [], image_frame(size, (1000, 1000))
     for record in read_records(answer):
         if (box := record.within(frame)) and record.label and record.closed:
@@ -32,6 +33,8 @@ def read_layout(answer: str, size: tuple[int, int]) -> Listing:
 
 
 class MonkeyReader(RecordReader):
+    """Reads records or crops, with OTSL tables that may hold pictures."""
+
     dpi = 200
     layout = ModelLayout("layout", read_layout)
 

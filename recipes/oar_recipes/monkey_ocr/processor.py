@@ -17,9 +17,11 @@ AREA = 1003520  # pixels, which make 1,280 tokens
 
 
 class MonkeyProcessor(ChatMlProcessor):
+    """A ChatML processor that first rescales an image to the area that upstream uses."""
+
     multimodal_rope = False
     reader = READER
-    areas = (0, AREA)  # the least and most of a rescaling that comes before Qwen2-VL's own
+    areas = (0, AREA)  # the minimum and maximum of a rescaling that comes before Qwen2-VL's own
 
     def for_request(self, task: str | None, in_page: bool) -> Processor:
         """A task's image is enlarged to AREA, unless it is a region cut from a page."""

@@ -1,3 +1,5 @@
+"""Nemotron Parse, which reads a whole page as elements with boxes and classes."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

@@ -19,6 +19,8 @@ _BULLET = re.compile(r"\A[•●◦▪]? *+")
 
 
 class NemotronParseReader(BracketedReader):
+    """Reads the elements between corner tokens, with tables in LaTeX."""
+
     dpi = 200
 
     def elements(self, text: str, task: str) -> Iterator[Element]:

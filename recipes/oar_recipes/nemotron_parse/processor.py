@@ -83,7 +83,7 @@ class NemotronParseProcessor(Processor):
         return pages.READER.finish(task, raw_text)
 
     def _fitted(self, image: Image.Image, scale: float) -> tuple[int, int]:
-        """The height is limited first, and each step rounds down, as the maker's do."""
+        """The height is limited first, and each step rounds down, as the publisher's do."""
         (width, height), aspect = image.size, image.width / image.height
         if height > self.max_height:
             width, height = int(self.max_height * aspect), self.max_height

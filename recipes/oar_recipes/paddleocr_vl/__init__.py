@@ -1,3 +1,5 @@
+"""PaddleOCR-VL 1.0, 1.5 and 1.6, which read the regions that a layout detector finds."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

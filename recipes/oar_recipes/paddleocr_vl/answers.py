@@ -22,6 +22,7 @@ _DISPLAY = re.compile(r"(?<!\\)(?:\\\[){1,2}((?:[^\\]|\\[^\[\]])*+)(?:\\\]){1,2}
 
 
 def without_controls(text: str) -> str:
+    """The text without location and control tokens."""
     return _CONTROL.sub("", text)
 
 

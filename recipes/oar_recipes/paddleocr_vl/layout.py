@@ -53,6 +53,7 @@ def _loser(first: Region, second: Region) -> Region | None:
 
 
 def prepare(crops: list[Crop]) -> list[Crop]:
+    """Trims formulas, hides the pictures in tables, and stacks the crops of a text that runs on."""
     for crop in crops:
         if crop.task == "formula":
             crop.image = _without_margins(crop.image)
@@ -81,7 +82,7 @@ def _is_painted(picture: Crop, table: Crop) -> bool:
 
 
 def _markers() -> Iterator[str]:
-    """The maker's markers have no 0, 1 or 9."""
+    """The publisher's markers have no 0, 1 or 9."""
     return (f"[F{number}]" for number in itertools.count() if not set(str(number)) & set("019"))
 
 

@@ -20,6 +20,8 @@ _TABLE_LOOP_FROM = 5000
 
 
 class PaddleOcrReader(PageReader):
+    """Reads a detector's regions, and keeps margins and notes out of the Markdown."""
+
     dpi = 144
 
     def clean(self, regions: Sequence[Region], size: tuple[int, int]) -> list[Region]:

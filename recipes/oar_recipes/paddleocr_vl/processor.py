@@ -31,6 +31,8 @@ def pixel_limits(preprocessor: Config) -> tuple[int, int]:
 
 
 class PaddleOcrProcessor(GridProcessor):
+    """The processor of versions 1.5 and 1.6."""
+
     control_tokens = ("<|begin_of_sentence|>", "<|IMAGE_START|>", "<|IMAGE_END|>")
     end_tokens = ("</s>",)  # only generation_config.json names it, and that file is optional
     template_image = "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>"
@@ -57,7 +59,7 @@ class PaddleOcrProcessor(GridProcessor):
         return variant
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker's limit is for one region. A whole page may need more."""
+        """The publisher's limit is for one region. A whole page may need more."""
         return {} if task in (None, "page", "spotting") else {"max_new_tokens": 4096}
 
     def prompt(self, images: Sequence[Image.Image], text: str, budget: int) -> Prompt:
@@ -90,4 +92,6 @@ class PaddleOcrProcessor(GridProcessor):
 
 
 class FirstProcessor(PaddleOcrProcessor):
+    """The processor of version 1.0, whose prompt ends differently."""
+
     ending = FIRST_ENDING

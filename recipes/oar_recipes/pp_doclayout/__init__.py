@@ -1,3 +1,5 @@
+"""The layout detectors PP-DocLayoutV2 and V3, and their labels."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

@@ -27,6 +27,8 @@ _FIXED = {
 
 @dataclass(frozen=True)
 class Transformer:
+    """The sizes of the encoder or the decoder."""
+
     width: int
     inner: int
     heads: int
@@ -36,6 +38,8 @@ class Transformer:
 
 @dataclass(frozen=True)
 class DetectorConfig:
+    """The settings of config.json that both versions share."""
+
     encoder: Transformer
     decoder: Transformer
     temperature: float
@@ -69,12 +73,14 @@ class DetectorConfig:
 
 
 def read_heads(config: Config, key: str, width: int) -> int:
+    """A number of attention heads, which must divide `width`."""
     if width % (heads := config.size(key, 8)):
         raise config.wrong(key, f"a divisor of {width}")
     return heads
 
 
 def read_sizes(config: Config, key: str, default: list[int]) -> list[int]:
+    """A list of positive sizes, as long as its default."""
     if len(sizes := config.integers(key, default)) != len(default) or 0 in sizes:
         raise config.wrong(key, f"a list of {len(default)} positive whole numbers")
     return sizes

@@ -18,24 +18,26 @@ from .resize import stretch
 
 
 class V3Processor(DetectorProcessor):
+    """The processor of V3, which has one default threshold for all classes."""
+
     def __init__(self, folder: Path) -> None:
         self.page_size = read_page_size(Config.read(folder / "preprocessor_config.json"))
-        self.defaults = dict.fromkeys(LABELS, 0.3)  # as in its maker's pipelines
+        self.defaults = dict.fromkeys(LABELS, 0.3)  # as in its publisher's pipelines
 
     def detect(self, device: Device, image: Image.Image, thresholds: Mapping[str, float]) -> list[Region]:
-        least = np.array([thresholds.get(label, self.defaults[label]) for label in LABELS], np.float32)
+        min_scores = np.array([thresholds.get(label, self.defaults[label]) for label in LABELS], np.float32)
         if "thresholds" in device.buffers:
-            device.write("thresholds", least)
+            device.write("thresholds", min_scores)
         device.write("pixels", stretch(image, *self.page_size)[None])
         device.run("layout")
         scores, boxes, votes = outputs = [device.read(name) for name in ("scores", "boxes", "votes")]
         if not all(np.isfinite(output).all() for output in outputs):
             raise DeviceError("The layout detector gave NaN. Check its checkpoint, or use --layout none.")
-        return _regions(scores, boxes * (image.size * 2), votes, least)
+        return _regions(scores, boxes * (image.size * 2), votes, min_scores)
 
 
 class V2Processor(V3Processor):
-    """Its config has a threshold for each class."""
+    """The processor of V2, whose config has a threshold for each class."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -43,11 +45,13 @@ class V2Processor(V3Processor):
         self.defaults = dict(zip(LABELS, thresholds, strict=True))
 
 
-def _regions(scores: np.ndarray, boxes: np.ndarray, votes: np.ndarray, least: np.ndarray) -> list[Region]:
+def _regions(
+    scores: np.ndarray, boxes: np.ndarray, votes: np.ndarray, min_scores: np.ndarray
+) -> list[Region]:
     """As many (query, class) pairs compete as there are queries, so one box may come under two labels."""
     best = np.argsort(-scores, None, kind="stable")[: len(scores)]
     pairs = zip(*np.unravel_index(best, scores.shape), strict=True)
-    passed = [(query, label) for query, label in pairs if scores[query, label] >= least[label]]
+    passed = [(query, label) for query, label in pairs if scores[query, label] >= min_scores[label]]
     passed.sort(key=lambda pair: (votes[pair[0]], pair[0]))
     return [
         Region(LABELS[label], float(scores[query, label]), tuple(boxes[query].tolist()))

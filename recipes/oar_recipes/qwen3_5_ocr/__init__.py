@@ -1,3 +1,5 @@
+"""OvisOCR2 and Xiaomi-OCR-0, which are built on Qwen3.5 and read a whole page as Markdown."""
+
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -29,6 +29,8 @@ _INLINE = re.compile(r"(\$)?(?<!\\)\\\(((?:[^\\]|\\[^()])*+)\\\)(?(1)\$)")
 
 
 class TrimmingReader(ElementReader):
+    """Reads Markdown, and shortens a loop at its end."""
+
     def without_loop(self, text: str) -> str:
         """A long answer that ends in copies of one unit keeps the first, and whatever part of one comes last."""
         periods = range(1, LONGEST_UNIT + 1) if len(text) >= LOOP_FROM else ()
@@ -36,6 +38,8 @@ class TrimmingReader(ElementReader):
 
 
 class OvisReader(TrimmingReader):
+    """Reads OvisOCR2's Markdown, whose image tags become pictures."""
+
     def prose(self, text: str) -> list[Block]:
         found = []
         for block in read_markdown(text):
@@ -62,6 +66,8 @@ class _TagKeeper(OvisReader):
 
 
 class XiaomiReader(TrimmingReader):
+    """Reads Xiaomi-OCR-0's Markdown, with OTSL tables and maths in LaTeX's brackets."""
+
     def task(self, label: str) -> str | None:
         return None if kind_of(label) == "picture" else region_task(label)
 

@@ -14,6 +14,8 @@ XIAOMI_SIDE = 2048
 
 
 class Qwen35OcrProcessor(Qwen35Processor):
+    """The token limit and post-processing of both models."""
+
     reader: TrimmingReader
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
@@ -24,6 +26,8 @@ class Qwen35OcrProcessor(Qwen35Processor):
 
 
 class OvisProcessor(Qwen35OcrProcessor):
+    """OvisOCR2's processor, with its model card's pixel limits."""
+
     reader = OvisReader()
 
     def __init__(self, folder: Path) -> None:
@@ -32,6 +36,8 @@ class OvisProcessor(Qwen35OcrProcessor):
 
 
 class XiaomiProcessor(Qwen35OcrProcessor):
+    """Xiaomi-OCR-0's processor, which first limits an image's longest side."""
+
     reader = XiaomiReader()
 
     def prepared(self, image: Image.Image) -> Image.Image:

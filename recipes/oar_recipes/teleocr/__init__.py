@@ -1,3 +1,5 @@
+"""TeleOCR, which first lists a page's regions, as boxes or polygons, and then reads each crop."""
+
 from pathlib import Path
 
 from oar_runtime.config import Config

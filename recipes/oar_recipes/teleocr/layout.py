@@ -14,6 +14,7 @@ _ENTRY = re.compile(
 
 
 def read(answer: str, size: tuple[int, int]) -> Listing:
+    """The regions to read, without repeats and frames."""
     listed, unusable = entries(answer, size)
     return Listing(resolve_frames(distinct(listed, _same)), unusable)
 

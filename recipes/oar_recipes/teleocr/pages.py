@@ -15,6 +15,8 @@ _BARE_TAG = re.compile(r"(?<![\\A-Za-z])(?=tag\s*+\{[^{}]*+\}\s*+\Z)")
 
 
 class TeleOcrReader(regions.RegionReader):
+    """Reads the regions that TeleOCR itself lists."""
+
     layout = ModelLayout("layout", read)
     named_layouts = {"polygons": ModelLayout("polygons", read)}  # noqa: RUF012
     tasks = {"code": "code", "char": "chart", "chart": "chart", "seal": "seal"}  # noqa: RUF012

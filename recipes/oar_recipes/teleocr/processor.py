@@ -16,6 +16,8 @@ from . import layout, pages
 
 
 class TeleOcrProcessor(TwoStepProcessor):
+    """The two-step processor, with the inputs of Qwen2.5-VL's window attention."""
+
     reader = pages.READER
     layout_tasks = ("layout", "polygons")
 
@@ -25,7 +27,7 @@ class TeleOcrProcessor(TwoStepProcessor):
         self.penalty = self.generation_config.number("repetition_penalty", 1.05)
 
     def for_request(self, task: str | None, in_page: bool) -> Processor:
-        """Only the maker's page pipeline pads and enlarges what it reads."""
+        """Only the publisher's page pipeline pads and enlarges what it reads."""
         return super().for_request(task, in_page) if in_page or task in self.layout_tasks else self
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:

@@ -1,3 +1,5 @@
+"""WeVisDoc, which is built on Qwen3-VL and reads a whole page as Markdown."""
+
 from oar_runtime.recipe import Recipe
 
 from .. import random_weights

@@ -24,6 +24,8 @@ def _dollars(match: re.Match[str]) -> str:
 
 
 class WeVisDocReader(ElementReader):
+    """Reads Markdown, once LaTeX's brackets have become dollars."""
+
     dpi = 200
 
     def tidy(self, raw_text: str) -> str:

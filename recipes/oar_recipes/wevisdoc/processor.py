@@ -35,6 +35,8 @@ SYSTEM = (
 
 
 class WeVisDocProcessor(Qwen3VlProcessor):
+    """Qwen3-VL's processor with WeVisDoc's system prompt."""
+
     system_message = template_system = SYSTEM
     reader = READER
 
@@ -43,7 +45,7 @@ class WeVisDocProcessor(Qwen3VlProcessor):
         self.repetition_penalty = self.generation_config.number("repetition_penalty", 1.0)
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
-        """The maker's script turns the checkpoint's sampling off, and leaves its penalty on."""
+        """The publisher's script turns the checkpoint's sampling off, and leaves its penalty on."""
         return {"repetition_penalty": self.repetition_penalty}
 
     def finish(self, task: str, raw_text: str) -> str:

@@ -21,11 +21,16 @@ Batch = dict[str, np.ndarray]
 
 
 class BatchParser:
-    """Holds one engine, and turns a batch of paths into a row for each page.
+    """A callable for Ray Data's `map_batches` that holds one engine, and turns paths into a row for each page.
 
-    `engine` is what `Engine.load` takes, or a function that returns an engine. `output` and `overlay` are
-    those of `oar-run parse`, which resumes this class's work and is resumed by it. The rest are
-    those of `Engine.parse`.
+    The rows have the columns `path`, `page`, `markdown`, `json`, `error` and `resumed`. The arguments that are
+    not listed here are those of `Engine.parse`.
+
+    Args:
+        engine: What `Engine.load` takes, or a function that returns an engine.
+        output: A folder for the results, as with `oar-run parse --output`. Either resumes the other's work.
+        column: The batch's column of paths.
+        overlay: Whether to save each page with its boxes drawn on, too.
     """
 
     def __init__(
@@ -45,13 +50,13 @@ class BatchParser:
     ) -> None:
         self._column, self._overlay = column, overlay
         self._output = None if output is None else Path(output)
-        self._reading = InputOptions(pages, dpi, password, rotate)
+        self._input_options = InputOptions(pages, dpi, password, rotate)
         self._options = {"layout": layout, "layout_threshold": layout_threshold, **options}
         self._job([])  # checks the arguments before the engine takes its time
         self._engine = engine() if callable(engine) else Engine.load(engine)
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        """A page or file that cannot be read is a row with an `error`. A full disk raises."""
+        """Parses a batch. A page or file that cannot be read is a row with an `error`. A full disk raises."""
         with closing(self.outcomes(batch)) as outcomes:
             return _columns(outcomes)
 
@@ -69,10 +74,11 @@ class BatchParser:
         return self._job(map(os.fsdecode, paths)).run(self._engine, **self._options)
 
     def close(self) -> None:
+        """Closes the engine, which frees the device."""
         self._engine.close()
 
     def _job(self, paths: Iterable[str]) -> DocumentJob:
-        return DocumentJob(paths, self._reading, output=self._output, overlay=self._overlay)
+        return DocumentJob(paths, self._input_options, output=self._output, overlay=self._overlay)
 
 
 def _columns(outcomes: Iterable[Outcome]) -> Batch:

@@ -28,6 +28,7 @@ RETRIES = 3  # Ray Data's default is to retry for ever, even a file that kills e
 
 
 def check_address(address: str) -> None:
+    """Raises an InputError unless `address` is `local`, `auto` or a Ray cluster's HOST:PORT."""
     if not re.fullmatch(r"local|auto|(ray://)?[^/\s]+:\d+", address):
         raise InputError(
             f"{address!r} is not a Ray address. Give HOST:PORT or auto, or put --ray after the inputs."
@@ -36,6 +37,8 @@ def check_address(address: str) -> None:
 
 @dataclass(frozen=True)
 class WorkerPool:
+    """The Ray actors that share a job, each with an engine of its own."""
+
     workers: int
     gpu: bool  # each has one to itself
 
@@ -46,7 +49,7 @@ def connect(address: str, device: str, workers: int | None) -> Iterator[WorkerPo
     if device not in ("auto", "cpu", "cuda"):
         raise InputError(
             f"Ray gives each worker its GPU, so --device is auto, cpu or cuda, not {device!r}. "
-            "Choose among this machine's cards with CUDA_VISIBLE_DEVICES."
+            "Choose among this machine's GPUs with CUDA_VISIBLE_DEVICES."
         )
     local = address == LOCAL
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -170,15 +173,15 @@ class Worker:
         self._parser: BatchParser | None = None
 
     def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        place, heard = f"On {os.uname().nodename}", _Warnings()
-        log.addHandler(heard)
+        place, captured = f"On {os.uname().nodename}", _Warnings()
+        log.addHandler(captured)
         try:
             rows = self._parse(batch)
         except (OarError, OSError) as error:
             rows = [{"fatal": f"{place}: {error}"}]
         finally:
-            log.removeHandler(heard)
-        rows = [{"warning": f"{place}: {message}"} for message in heard.messages] + rows
+            log.removeHandler(captured)
+        rows = [{"warning": f"{place}: {message}"} for message in captured.messages] + rows
         return {"json": np.array([json.dumps(row) for row in rows], object)}
 
     def _parse(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -33,6 +33,8 @@ class Parser(Protocol):
 
 
 class Outcome(NamedTuple):
+    """A page that a job gives, whether read now or loaded from the output folder."""
+
     page: Page
     resumed: bool = False  # an earlier run read it
 
@@ -48,7 +50,7 @@ class _Document:
 
 
 class DocumentJob:
-    """Making one opens each input to count its pages, and needs no engine yet."""
+    """A resumable run over many documents. Making one counts each input's pages, and needs no engine yet."""
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class DocumentJob:
                     Store(self.output, path, settings="").close()
 
     def run(self, engine: Parser, **options: Any) -> Generator[Outcome, None, None]:
-        """`options` go to `engine.parse`. One that it refuses ends the job, being no document's fault."""
+        """Yields every page in order. An option that `engine.parse` refuses ends the job, being no file's fault."""
         settings = _settings(engine.key, self.input_options, options)
         with closing(prefetch(self._prepared(settings))) as documents:
             for document in documents:

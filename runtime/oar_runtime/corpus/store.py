@@ -23,15 +23,16 @@ from oar_runtime.documents.page import SCHEMA_VERSION, Page, PageJoiner
 from oar_runtime.errors import InputError
 
 _MAX_STEM_BYTES = 200  # file systems allow 255, and suffixes follow
-_SIGNING_SECONDS = 5  # from taking a new folder's lock to writing whose it is, on a slow network disk
+_CLAIM_SECONDS = 5  # from taking a new folder's lock to writing whose it is, on a slow network disk
 
 
 def stem_of(source: Path) -> str:
+    """The name that a source's output files start with."""
     return os.fsencode(source.stem)[:_MAX_STEM_BYTES].decode("utf-8", "ignore") or "document"
 
 
 class Store:
-    """Holds a lock on the document's files until it is closed."""
+    """One document's saved pages. It holds a lock on their files until it is closed."""
 
     def __init__(self, output: Path, source: Path, settings: str) -> None:
         self._output, self._source = output, source
@@ -118,7 +119,7 @@ class Store:
         with suppress(Timeout):
             self._lock.acquire()
             return True
-        deadline = time.monotonic() + _SIGNING_SECONDS
+        deadline = time.monotonic() + _CLAIM_SECONDS
         while not (self._folder / JOB_FILE).exists() and time.monotonic() < deadline:
             time.sleep(0.01)
         if self._is_ours():

@@ -1,4 +1,4 @@
-"""Documents in, Markdown and JSON out. The model is reached only through a callable."""
+"""The page pipeline, from PDFs and images to Markdown and JSON. It reaches the model only through a callable."""
 
 from oar_runtime.compat import old_names
 from oar_runtime.documents.inputs.sources import InputOptions, SourcePage, read_inputs

@@ -14,7 +14,7 @@ from oar_runtime.files import write_atomically
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Not an InputError, which costs one file: a full disk ends the job."""
+    """Turns an OSError into an OarError. Not an InputError, which costs one file: a full disk ends the job."""
     try:
         yield
     except OSError as error:
@@ -30,14 +30,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_png(path: Path, image: Image.Image) -> None:
+    """Saves an image atomically, with light compression."""
     with replacing(path) as file:
         image.save(file, "PNG", compress_level=3)
 
 
 def to_json(value: object) -> str:
+    """One line of JSON, with non-ASCII characters as they are."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def utf8(text: str) -> bytes:
-    """A file name that is not UTF-8 holds lone surrogates. They become escapes, which JSON reads back."""
+    """Encodes text. The lone surrogates of a file name that is not UTF-8 become escapes, which JSON reads back."""
     return text.encode("utf-8", "backslashreplace")

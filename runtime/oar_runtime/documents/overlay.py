@@ -20,7 +20,7 @@ _COLOURS = {
 
 
 def draw_overlay(page: Page, image: Image.Image) -> Image.Image:
-    """`image` is the page at any size. Flagged blocks are red."""
+    """A copy of `image`, the page at any size, with the blocks' boxes and order drawn on. Flagged ones are red."""
     canvas = image.convert("RGB")
     draw = ImageDraw.Draw(canvas)
     size = max(10, max(canvas.size) // 90)

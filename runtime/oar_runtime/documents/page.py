@@ -39,18 +39,35 @@ _INCOMPLETE = {"length", "repetition", "timeout", "cancelled"}
 
 @dataclass
 class Block:
+    """One element of a page, such as a paragraph, a table, a formula or a picture.
+
+    Attributes:
+        type: The kind of element.
+        content: Safe HTML for a table, LaTeX for a formula, and otherwise text that is not escaped.
+        markdown: Its Markdown, which is safe to render. Empty for what the page's Markdown leaves out.
+        label: The detector's or the model's own name for it.
+        order: Its index in reading order, from 0.
+        box: Left, top, right and bottom, as fractions of the page.
+        pixel_box: The same box in pixels.
+        confidence: The detector's score or, without one, the geometric mean of the answer's token probabilities.
+        flags: The codes of the diagnostics about it.
+        continues: Whether it carries on an earlier block's paragraph.
+        image: Where its picture is saved, relative to the Markdown.
+        picture: The crop of a picture block. It is not in the JSON.
+    """
+
     type: BlockType
-    content: str  # safe HTML for a table, LaTeX for a formula, otherwise text that is not escaped
-    markdown: str  # safe to render; empty for what the page's Markdown leaves out
-    label: str = ""  # the detector's or the model's own name for it
+    content: str
+    markdown: str
+    label: str = ""
     order: int = 0
-    box: Box = WHOLE  # fractions of the page
+    box: Box = WHOLE
     pixel_box: PixelBox = (0, 0, 0, 0)
     confidence: float | None = None
-    flags: list[str] = field(default_factory=list)  # codes of the diagnostics about it
-    continues: bool = False  # it carries on an earlier block's paragraph
-    image: str | None = None  # where its picture is saved, relative to the Markdown
-    picture: Image.Image | None = field(default=None, repr=False, compare=False)  # not in the JSON
+    flags: list[str] = field(default_factory=list)
+    continues: bool = False
+    image: str | None = None
+    picture: Image.Image | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass
@@ -67,6 +84,8 @@ class Answer:
 
 @dataclass
 class Diagnostic:
+    """A warning about a page or one of its blocks."""
+
     code: str
     message: str
     block: int | None = None  # its `order`; None for the page as a whole
@@ -74,9 +93,23 @@ class Diagnostic:
 
 @dataclass
 class Page:
+    """One parsed page: its blocks, its Markdown, and anything that went wrong.
+
+    Attributes:
+        source: The input's path, or `<bytes>` or `<image>`.
+        number: The page number, from 1. A file that did not open gives one page numbered 0.
+        width: The width in pixels, after rotation.
+        height: The height in pixels, after rotation.
+        blocks: The elements, in reading order.
+        raw: The model's answers, before post-processing.
+        diagnostics: Warnings, such as that an answer was cut short.
+        error: Why the page was not read, or None.
+        error_type: The class of the exception, if detection or recognition raised one. It is not in the JSON.
+    """
+
     source: str
-    number: int  # from 1; 0 stands for a whole file that did not open
-    width: int = 0  # pixels
+    number: int
+    width: int = 0
     height: int = 0
     blocks: list[Block] = field(default_factory=list)
     raw: list[Answer] = field(default_factory=list)
@@ -86,6 +119,7 @@ class Page:
 
     @property
     def markdown(self) -> str:
+        """The page as Markdown that is safe to render, with a warning wherever text is missing."""
         if self.error is not None:
             return f"> **Warning:** page {self.number} could not be read."
         notes = {note.block: note.message for note in self.diagnostics if note.code in _INCOMPLETE}
@@ -108,6 +142,7 @@ class Page:
                     block.markdown = f"![Picture]({link})"
 
     def to_dict(self) -> dict[str, Any]:
+        """The page as plain data, in the page JSON's schema."""
         names = [item.name for item in fields(Block) if item.name != "picture"]
         return {
             "schema_version": SCHEMA_VERSION,
@@ -124,6 +159,7 @@ class Page:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Page":
+        """The page that `to_dict` gave. Raises an InputError for another schema version."""
         if data.get("schema_version") != SCHEMA_VERSION:
             raise InputError(f"This is not page JSON of version {SCHEMA_VERSION}. Parse the document again.")
         page = _record(cls, data)

@@ -24,9 +24,17 @@ from oar_runtime.result import Result
 
 
 class CropRequest(NamedTuple):
+    """One image that `parse_document` asks its `recognize` callable to read.
+
+    Attributes:
+        image: The upright crop, or the whole page.
+        task: The name of one of the model's tasks.
+        hint: The PDF's own text for this crop, as a draft for speculative decoding.
+    """
+
     image: Image.Image
     task: str
-    hint: str | None  # the PDF's own text for this crop
+    hint: str | None
 
 
 Recognize = Callable[[Sequence[CropRequest]], list[Result]]
@@ -43,35 +51,46 @@ def parse_document(
     password: str | None = None,
     rotate: int = 0,
     concurrent_pages: int = 1,
-    abreast: int | None = None,  # the former name of `concurrent_pages`
+    abreast: int | None = None,
 ) -> Generator[Page, None, None]:
-    """A page that fails comes with an `error`, and the rest go on. A source that does not open raises.
+    """Yields a document's pages in order: detects each one's regions, has them read, and assembles the blocks.
 
-    Only the decoding of the next page runs on another thread; `recognize` and `detector` run on the caller's.
-    With `concurrent_pages` above 1, that many pages are read at once, each on a thread of its own.
+    A page that fails comes with an `error`, and the rest go on. A source that does not open raises.
+    `pages`, `dpi`, `password` and `rotate` are as in `InputOptions`.
+
+    Args:
+        source: A PDF, an image or a folder.
+        reader: The model family's rules for pages.
+        recognize: Runs the model on a page's crops, and returns a result for each.
+        detector: Finds the regions. Without one, each page is read whole.
+        concurrent_pages: How many pages are read at once, each on a thread of its own. With 1, `recognize`
+            and `detector` run on the caller's thread, and only the next page's decoding on another.
+        abreast: The former name of `concurrent_pages`.
     """
     options = InputOptions(pages, reader.dpi if dpi is None else dpi, password, rotate)
     max_side = reader.max_side if dpi is None else None
     workers = concurrent_pages if abreast is None else abreast
 
-    def parse(sheet: SourcePage) -> Page:
+    def parse(source_page: SourcePage) -> Page:
         try:
-            return _parse_page(sheet, reader, recognize, detector)
+            return _parse_page(source_page, reader, recognize, detector)
         except Exception as error:  # a user's detector may raise anything
             message = str(error) if isinstance(error, OarError) else f"{type(error).__name__}: {error}"
-            return Page(sheet.source, sheet.number, error=message, error_type=type(error))
+            return Page(source_page.source, source_page.number, error=message, error_type=type(error))
 
-    with closing(prefetch(read_pages(source, options, max_side=max_side))) as sheets:
-        yield from map(parse, sheets) if workers == 1 else map_concurrently(parse, sheets, workers)
+    with closing(prefetch(read_pages(source, options, max_side=max_side))) as source_pages:
+        yield from (
+            map(parse, source_pages) if workers == 1 else map_concurrently(parse, source_pages, workers)
+        )
 
 
 def _parse_page(
-    sheet: SourcePage, reader: PageReader, recognize: Recognize, detector: Detector | ModelLayout | None
+    source_page: SourcePage, reader: PageReader, recognize: Recognize, detector: Detector | ModelLayout | None
 ) -> Page:
-    image = sheet.image
+    image = source_page.image
     if image is None:
-        return Page(sheet.source, sheet.number, error=sheet.error)
-    page = Page(sheet.source, sheet.number, *image.size)
+        return Page(source_page.source, source_page.number, error=source_page.error)
+    page = Page(source_page.source, source_page.number, *image.size)
 
     crops, warnings = list[Crop](), list[str]()
     if isinstance(detector, ModelLayout):
@@ -87,7 +106,9 @@ def _parse_page(
                 Diagnostic("no_layout", "no region to read was found, so the page was read whole.")
             )
 
-    requests = [CropRequest(crop.upright(), crop.task, _hint(crop, sheet)) for crop in crops if crop.task]
+    requests = [
+        CropRequest(crop.upright(), crop.task, _hint(crop, source_page)) for crop in crops if crop.task
+    ]
     results = zip(requests, recognize(requests) if requests else [], strict=True)
     read: dict[Crop, list[Block]] = {}
     for crop in crops:
@@ -151,8 +172,11 @@ def _crops(image: Image.Image, reader: PageReader, regions: Sequence[Region]) ->
     )
 
 
-def _hint(crop: Crop, sheet: SourcePage) -> str | None:
-    return " ".join(filter(None, (sheet.text_layer.text(part.box) for part in (crop, *crop.joined)))) or None
+def _hint(crop: Crop, source_page: SourcePage) -> str | None:
+    return (
+        " ".join(filter(None, (source_page.text_layer.text(part.box) for part in (crop, *crop.joined))))
+        or None
+    )
 
 
 def _joined(crop: Crop, image: Image.Image) -> Block:

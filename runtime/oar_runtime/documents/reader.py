@@ -12,16 +12,24 @@ from oar_runtime.documents.page import Block
 
 
 class PageReader(ABC):
-    """The methods are listed in the order in which a page meets them."""
+    """A model family's rules for pages: which regions it reads, and how its answers become blocks.
 
-    # How PDF pages are drawn unless the user gives a dpi.
+    The methods are listed in the order in which a page meets them.
+
+    Attributes:
+        dpi: The resolution of PDF pages, unless the user gives one.
+        max_side: The longest side of a PDF page in pixels, unless the user gives a resolution.
+        layout: The default layout detection, for a model that can find a page's regions itself.
+        named_layouts: Its other ways to do so, which `--layout` may name.
+    """
+
     dpi: float = DEFAULT_DPI
-    max_side: int | None = None  # pixels
-
-    layout: ModelLayout | None = None  # the default for a model that can find a page's regions itself
-    named_layouts: Mapping[str, ModelLayout] = {}  # its other ways to do so, which `--layout` may name
+    max_side: int | None = None
+    layout: ModelLayout | None = None
+    named_layouts: Mapping[str, ModelLayout] = {}
 
     def clean(self, regions: Sequence[Region], size: tuple[int, int]) -> list[Region]:
+        """The detector's regions without those that would be read twice. `size` is the page's, in pixels."""
         return clean_regions(regions, size)
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What a model family tells the runtime: its prompt, its pixels, its positions and its output."""
+"""The base class of a model family's pre- and post-processing: prompt, pixels, positions and output."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -35,6 +35,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt with its preprocessed images, ready for prefill."""
+
     ids: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens, rotary axes]
     image_rows: np.ndarray  # [tokens]: the image row that replaces each embedding, or -1
@@ -44,13 +46,15 @@ class Prompt:
 
 
 class Processor(ABC):
+    """A model family's tokenizer, image preprocessing, chat format and post-processing."""
+
     control_tokens: Sequence[str] = ()  # strings of the prompt that must each be one token
     end_tokens: Sequence[str] = ()  # tokens that end an answer, besides those that the configs name
     template_image: str  # what the checkpoint's chat template writes for an image
     template_system: str | None = None  # the system message that `chat` sends and the template does not add
-    template_settings: Mapping[str, Any] = {}  # that the maker renders the template with
+    template_settings: Mapping[str, Any] = {}  # that the publisher renders the template with
     system_message = ""  # the one that `chat` writes, which a chat request may repeat
-    pixel_limits: Sequence[float] = ()  # the least and most area of a resized image, unless it is tiled
+    pixel_limits: Sequence[float] = ()  # the minimum and maximum area of a resized image, unless it is tiled
     patches_in_row_order = False  # in transformers, that is; ours are always listed by token
     draft_model_pays = True  # if not, only a request that names the draft model uses it
     fork_tokens: tuple[int, int] | None = None  # the id that starts a branch, and the branch's first id
@@ -85,11 +89,11 @@ class Processor(ABC):
 
     @abstractmethod
     def image_tokens(self, image: Image.Image) -> int:
-        """The tokens that the maker's preprocessing gives this image."""
+        """The tokens that the publisher's preprocessing gives this image."""
 
     @abstractmethod
     def picture(self, image: Image.Image, budget: int) -> Picture:
-        """The maker's preprocessing, scaled down if that is what it takes to stay within `budget` tokens."""
+        """The publisher's preprocessing, scaled down if that is what it takes to stay within `budget` tokens."""
 
     @abstractmethod
     def markup(self, picture: Picture) -> str:
@@ -107,7 +111,10 @@ class Processor(ABC):
         return self
 
     def with_pixels(self, least: int | None, most: int | None) -> "Processor":
-        """A processor with other `pixel_limits`. None keeps a limit, unless the other one crosses it."""
+        """A processor whose min_pixels is `least` and max_pixels `most`.
+
+        None keeps a limit, unless the other one crosses it.
+        """
         if least is None and most is None:
             return self
         if not self.pixel_limits:
@@ -118,9 +125,9 @@ class Processor(ABC):
             raise InputError(
                 f"min_pixels and max_pixels must be whole numbers from 1 to {MAX_PIXELS:,}, in that order."
             )
-        own_least, own_most = self.pixel_limits
+        own_min, own_max = self.pixel_limits
         variant = copy.copy(self)
-        variant.pixel_limits = (least or min(own_least, *given), most or max(own_most, *given))
+        variant.pixel_limits = (least or min(own_min, *given), most or max(own_max, *given))
         return variant
 
     def defaults(self, task: str | None) -> Mapping[str, Any]:
@@ -128,6 +135,7 @@ class Processor(ABC):
         return {}
 
     def positions(self, is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
+        """The position ids, [tokens, rotary axes]. By default they count the tokens on one axis."""
         return np.arange(len(is_image))[:, None]
 
     def finish(self, task: str, raw_text: str) -> str:
@@ -135,18 +143,21 @@ class Processor(ABC):
         return raw_text
 
     def spots(self, task: str, raw_text: str, prompt: Prompt) -> list[Spot]:
-        """For a task that locates text: each piece with its polygon."""
+        """Each piece of text with its polygon, for a task that locates text."""
         return []
 
     def encode(self, text: str) -> list[int]:
+        """The token ids of a text, with no special tokens added."""
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text of token ids, special tokens included."""
         mender = ByteMender(self.tokenizer)
         mended = [whole for token in ids for whole in mender.add(token)]
         return self.tokenizer.decode(mended + mender.flush(), skip_special_tokens=False)
 
     def prompt(self, images: Sequence[Image.Image], text: str, budget: int) -> Prompt:
+        """Preprocesses the images, within `budget` image tokens in all, and tokenizes the chat around them."""
         if self.image_token in text:
             raise InputError(f"The prompt holds {self.image_token}, which stands for image data. Remove it.")
         wanted = [self.image_tokens(image) for image in images]

@@ -1,4 +1,4 @@
-"""Tokenizers with byte fallback spell a rare character as one `<0xNN>` token for each of its bytes."""
+"""Decoding for tokenizers with byte fallback, which spell a rare character as one `<0xNN>` token a byte."""
 
 import codecs
 import re

@@ -1,4 +1,4 @@
-"""A checkpoint's chat template is code that someone else wrote, so it runs in a sandbox."""
+"""Renders a checkpoint's chat template. It is code that someone else wrote, so it runs in a sandbox."""
 
 from collections.abc import Mapping, Sequence
 

@@ -12,7 +12,7 @@ from .patches import grid_positions, grouped_patches, table_corners, token_grid,
 
 
 class GridProcessor(Processor):
-    """A subclass sets these three, and writes the prompt."""
+    """A processor for dynamic-resolution towers. A subclass sets the first three fields, and writes the prompt."""
 
     patch: int  # pixels a side
     merge: int  # patches a side in one token
@@ -23,10 +23,11 @@ class GridProcessor(Processor):
 
     @property
     def cell(self) -> int:
+        """The side of one token, in pixels."""
         return self.patch * self.merge
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
-        """Rows and columns of tokens, by the maker's rule."""
+        """Rows and columns of tokens, by the publisher's rule."""
         return token_grid(width, height, self.cell, *self.pixel_limits)
 
     def prepared(self, image: Image.Image) -> Image.Image:

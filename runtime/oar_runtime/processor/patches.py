@@ -8,14 +8,14 @@ import numpy as np
 from ..compat import old_names
 from . import Picture
 
-LONGEST_SIDE = 2048  # tokens, for the rotary tables; the makers' limits allow about 1,800
+LONGEST_SIDE = 2048  # tokens, for the rotary tables; the publishers' limits allow about 1,800
 
 
 def token_grid(
     width: int, height: int, cell: int, least_pixels: float, most_pixels: float
 ) -> tuple[int, int]:
     """Rows and columns of `cell`-pixel squares that keep the aspect ratio, with the area within bounds."""
-    rows, columns = round(height / cell), round(width / cell)  # ties go to even, as the makers' do
+    rows, columns = round(height / cell), round(width / cell)  # ties go to even, as the publishers' do
     if rows * columns * cell**2 > most_pixels:
         shrink = math.sqrt(height * width / most_pixels)
         return max(1, math.floor(height / shrink / cell)), max(1, math.floor(width / shrink / cell))
@@ -80,7 +80,7 @@ def _by_group(per_patch: np.ndarray, merge: int) -> np.ndarray:
 
 
 def grid_positions(is_image: np.ndarray, pictures: Sequence[Picture]) -> np.ndarray:
-    """Time, row and column for each token. Text counts up on all three; an image takes its longer side."""
+    """M-RoPE positions: time, row and column. Text counts up on all three; an image takes its longer side."""
     runs, done, position = [], 0, 0
     for picture in pictures:
         text = int(is_image[done:].argmax())

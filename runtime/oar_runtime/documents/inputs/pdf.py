@@ -25,6 +25,8 @@ _HYPHEN_AT_LINE_END = dict.fromkeys([0x02, 0xFFFE])  # pdfium's marks; a model w
 
 
 class Pdf:
+    """An open PDF, whose pages any thread may render."""
+
     def __init__(self, source: str | os.PathLike[str] | bytes, password: str | None) -> None:
         self._name = describe(source)
         try:

@@ -22,10 +22,19 @@ DEFAULT_DPI = 144
 
 @dataclass(frozen=True)
 class InputOptions:
+    """Which pages of an input to read, and how to render them.
+
+    Attributes:
+        pages: Page numbers from 1, or ranges such as `"1-3,7,10-"`. None is every page.
+        dpi: The resolution of PDF pages. None leaves it to the model, or else is 144.
+        password: The password of an encrypted PDF.
+        rotate: Degrees clockwise (0, 90, 180 or 270), applied after the file's own orientation.
+    """
+
     pages: Pages = None
-    dpi: float | None = None  # for PDF pages
+    dpi: float | None = None
     password: str | None = field(default=None, repr=False)
-    rotate: int = 0  # degrees clockwise, after the file's own orientation
+    rotate: int = 0
 
     def __post_init__(self) -> None:
         images.check_rotation(self.rotate)
@@ -37,11 +46,20 @@ class InputOptions:
 
 @dataclass(frozen=True)
 class SourcePage:
-    """A page's picture, or else an error."""
+    """One page of an input as an image, or else the reason that it could not be rendered.
+
+    Attributes:
+        source: The input's path, or `<bytes>` or `<image>`.
+        number: The page number, from 1. A file that did not open gives one page numbered 0.
+        count: The number of pages in the file.
+        image: The upright RGB page, or None if there is an error.
+        text_layer: The words that a PDF page holds as text.
+        error: Why there is no image.
+    """
 
     source: str
-    number: int  # from 1; 0 stands for a whole file that did not open
-    count: int = 0  # pages in the file
+    number: int
+    count: int = 0
     image: Image.Image | None = None
     text_layer: TextLayer = field(default_factory=TextLayer)
     error: str | None = None
@@ -50,7 +68,10 @@ class SourcePage:
 def read_inputs(
     paths: Iterable[str | os.PathLike[str]], options: InputOptions, *, max_side: int | None = None
 ) -> Generator[SourcePage, None, None]:
-    """The pages of files and folders. Nothing is raised: what cannot be read comes with an `error`."""
+    """Yields the pages of files and folders as images. `max_side` caps a PDF page, in pixels.
+
+    Nothing is raised: what cannot be read comes with an `error`.
+    """
     for path in expand_folders(paths):
         try:
             yield from _read_file(path, options, max_side)
@@ -79,6 +100,7 @@ def page_numbers(path: Path, options: InputOptions) -> list[int]:
 
 
 def read_page(path: Path, number: int, options: InputOptions, max_side: int | None = None) -> SourcePage:
+    """One page of a file, with an `error` if it cannot be read."""
     (page,) = read_inputs([path], replace(options, pages=number), max_side=max_side)
     return page
 

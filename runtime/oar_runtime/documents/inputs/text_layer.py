@@ -8,6 +8,8 @@ from oar_runtime.documents.layout import Box
 
 
 class Word(NamedTuple):
+    """A word of a PDF's text layer, and where it is."""
+
     text: str
     x: int  # its middle, in pixels of the rendered page
     y: int
@@ -15,6 +17,8 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True)
 class TextLayer:
+    """The words of one page, in the PDF's order."""
+
     words: Sequence[Word] = ()
 
     def text(self, box: Box | None = None) -> str | None:

@@ -30,6 +30,7 @@ def to_pixels(box: Box, size: tuple[int, int]) -> PixelBox:
 
 
 def iou(a: Box, b: Box) -> float:
+    """The intersection over union of two boxes."""
     shared = _shared_area(a, b)
     return shared / (_area(a) + _area(b) - shared) if shared else 0.0
 

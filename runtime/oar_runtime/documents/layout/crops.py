@@ -11,18 +11,31 @@ from oar_runtime.documents.page import Block, PixelBox, picture_slot
 
 @dataclass(eq=False)
 class Crop:
+    """A piece of a page on its way to the model. `PageReader.prepare` may alter it.
+
+    Attributes:
+        box: Left, top, right and bottom on the page, in pixels.
+        task: The task to read it with, or None if the model is not to read it.
+        image: What the model sees. A picture's own block is cut from the page afresh.
+        region: The region that it was cut from, or None for the whole page.
+        joined: Later crops that `image` shows too.
+        painted: The pictures that are hidden in `image`, by the marker that covers each.
+    """
+
     box: PixelBox
-    task: str | None  # None if the model is not to read it
-    image: Image.Image  # what the model sees; a picture's own block is cut from the page afresh
-    region: Region | None = None  # None for the whole page
-    joined: list["Crop"] = field(default_factory=list)  # later crops that `image` shows too
-    painted: dict[str, "Crop"] = field(default_factory=dict)  # pictures hidden in `image`, by marker
+    task: str | None
+    image: Image.Image
+    region: Region | None = None
+    joined: list["Crop"] = field(default_factory=list)
+    painted: dict[str, "Crop"] = field(default_factory=dict)
 
     @property
     def label(self) -> str | None:
+        """The region's label, or None for the whole page."""
         return self.region.label if self.region else None
 
     def upright(self) -> Image.Image:
+        """The image, turned by the region's rotation."""
         turn = self.region.rotation if self.region else 0
         return self.image.rotate(turn, expand=True, fillcolor="white") if turn else self.image
 
@@ -56,7 +69,7 @@ def paint_over(table: Crop, picture: Crop, marker: str, turn: int = 0) -> None:
 
 
 def restore_pictures(table: Crop, read: Sequence[Block], placed: dict[Crop, Block]) -> None:
-    """Swap markers for slots. A picture whose marker the model left out stays a block of its own."""
+    """Undoes `paint_over` in a table's text. A picture whose marker the model left out stays a block."""
     for marker, picture in table.painted.items():
         for block in read:
             if picture in placed and block.type == "table" and marker in block.markdown:

@@ -20,7 +20,7 @@ _ENTITY = re.compile(r"&#?\w{1,31};")  # browsers also take "&copy" without its 
 
 
 def parse_html_table(source: str) -> Rows:
-    """Text outside any cell, such as a caption, gets a cell of its own. Nested tables are flattened."""
+    """The rows of a table. Text outside any cell, such as a caption, gets one. Nested tables are flattened."""
     rows: Rows = [[]]
     parts = _STRUCTURE.split(source)  # text, then for each tag: slash, name, attributes, text
     tags = [("", "", "", parts[0]), *zip(parts[1::4], parts[2::4], parts[3::4], parts[4::4], strict=True)]

@@ -1,4 +1,9 @@
-"""Markdown that a model wrote, split into safe blocks."""
+"""Markdown that a model wrote, split into safe blocks.
+
+The rules are not CommonMark's, so a Markdown parser cannot do the splitting: each line is a block, a table may
+start in mid-line, a table or a formula may hold blank lines and fences, and a line such as `~~~ Thanks! ~~~`
+opens no fence, which would swallow the rest of the page.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -58,6 +63,7 @@ def as_one(found: list[Block], kind: BlockType) -> list[Block]:
 
 
 def html_table(source: str) -> Block:
+    """A table block from a model's HTML, rewritten so that it is safe."""
     markup = to_html(parse_html_table(source))
     return Block("table", markup, markup)
 

@@ -40,7 +40,7 @@ _CONTROLS = dict(zip("nrtbf", "\n\r\t\b\f", strict=True))
 
 @dataclass
 class Record:
-    """A part of the answer that is no field comes as a record with only its text."""
+    """One layout record. A part of the answer that is no field comes as a record with only its text."""
 
     box: Box | None = None  # as the model wrote it
     label: str = ""
@@ -53,6 +53,7 @@ class Record:
 
 
 def read_records(answer: str) -> list[Record]:
+    """The records of an answer, in order. Any string is accepted."""
     records: list[Record] = []
     record, seen, done = None, set[str](), 0
     for field in _FIELD.finditer(answer):
@@ -71,9 +72,9 @@ def read_records(answer: str) -> list[Record]:
 
 def image_frame(size: tuple[int, int], extent: tuple[int, int]) -> Box:
     """Where an image lies in coordinates that run up to `extent`. A very thin one was padded first."""
-    least = math.ceil(max(size) / MAX_ASPECT)
+    min_side = math.ceil(max(size) / MAX_ASPECT)
     (left, right), (top, bottom) = (
-        [((max(side, least) - side) // 2 + edge) * span / max(side, least) for edge in (0, side)]
+        [((max(side, min_side) - side) // 2 + edge) * span / max(side, min_side) for edge in (0, side)]
         for side, span in zip(size, extent, strict=True)
     )
     return left, top, right, bottom

@@ -8,6 +8,8 @@ from oar_runtime.documents.markup.escaping import escape_text, printable
 
 @dataclass
 class Cell:
+    """A table's cell, which may span rows and columns."""
+
     text: str = ""
     header: bool = False
     rowspan: int = 1
@@ -19,7 +21,7 @@ Rows = list[list[Cell]]  # a cell is listed only in the row where it starts
 
 
 def to_html(rows: Rows) -> str:
-    """One line, because a blank line would end an HTML block in Markdown."""
+    """A table as HTML on one line, because a blank line would end an HTML block in Markdown."""
     return "<table>" + "".join(f"<tr>{''.join(map(_html_cell, row))}</tr>" for row in rows) + "</table>"
 
 
@@ -34,6 +36,7 @@ def to_markdown(rows: Rows) -> str:
 
 
 def escape_html(text: str) -> str:
+    """Plain text as HTML, with its line breaks kept."""
     return html.escape(printable(text), quote=False).replace("\n", "<br>")
 
 
