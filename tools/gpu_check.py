@@ -32,25 +32,23 @@ MIN_SECONDS = 10  # a stage is not started with less left
 
 class Stage(NamedTuple):
     function: str
-    needs: (
-        str | None
-    )  # the stage that must not have failed. "engines" is `tensorrt`, or `card` with a bundle.
+    needs: str | None  # the stage that must not have failed. "engines" is `tensorrt`, or `gpu` with a bundle.
     seconds: int  # only to end one that hangs
 
 
 STAGES = {
-    "card": Stage("kernels:card", None, 60),
-    "kernels": Stage("kernels:against_twins", "card", 240),
-    "tensorrt": Stage("models:tensorrt_loads", "card", 180),
+    "gpu": Stage("kernels:describe_gpu", None, 60),
+    "kernels": Stage("kernels:against_twins", "gpu", 240),
+    "tensorrt": Stage("models:tensorrt_loads", "gpu", 180),
     "request": Stage("models:whole_request", "engines", 400),
     "fused": Stage("fused:steps", "engines", 300),
     "full-size": Stage("timing:full_size", "engines", 400),
     "peers": Stage("peers:decode_against_transformers", "engines", 500),
     "models": Stage("models:against_transformers", "engines", 500),
     "speculation": Stage("models:speculation", "engines", 400),
-    "attention": Stage("peers:attention_against_torch", "card", 120),
-    "graph": Stage("kernels:graph_against_eager", "card", 60),
-    "sanitizer": Stage("kernels:under_sanitizer", "card", 3600),
+    "attention": Stage("peers:attention_against_torch", "gpu", 120),
+    "graph": Stage("kernels:graph_against_eager", "gpu", 60),
+    "sanitizer": Stage("kernels:under_sanitizer", "gpu", 3600),
 }
 
 
@@ -92,7 +90,7 @@ def run_stages(arguments: argparse.Namespace, work: Path) -> int:
             continue
         started, needs = time.monotonic(), stage.needs
         if needs == "engines":
-            needs = "card" if arguments.bundle else "tensorrt"
+            needs = "gpu" if arguments.bundle else "tensorrt"
         outcome: dict[str, Any]
         if needs in report and report[needs]["status"] != "passed":
             advice = ". Without TensorRT, pass --bundle" if needs == "tensorrt" else ""

@@ -31,6 +31,7 @@ from oar_runtime.cli.bench import read_samples
 from oar_runtime.cli.console import say
 from oar_runtime.documents import InputOptions
 from oar_runtime.documents.files import to_json, utf8
+from oar_runtime.errors import install_command
 from oar_runtime.result import fingerprint
 
 OURS = "oar-trt"
@@ -46,11 +47,11 @@ class Case(NamedTuple):
     image: Image.Image
     truth: str | None
     prompt_ids: list[int]
-    tokens: int  # the most to generate
+    tokens: int  # the maximum to generate
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     cases: list[Case]
     text: str
     stop_tokens: list[int]
@@ -60,7 +61,7 @@ class Job:
 @click.command(help=__doc__)
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
 @click.option("--engine", type=click.Path(path_type=Path), metavar="DIR", help="A compiled artifact.")
-@click.option("--model", metavar="NAME|REPO|DIR", help="A model to build once and keep in the cache.")
+@click.option("--model", metavar="NAME|REPO|DIR", help="A model to build once and keep in the engine cache.")
 @click.option(
     "--checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path), help="If it moved."
 )
@@ -124,7 +125,7 @@ def compare(
                 )
             tokens = min(max_new_tokens, artifact.manifest.limits["max_context"] - len(prepared.ids))
             cases.append(Case(sample.name, sample.image, sample.truth, prepared.ids.tolist(), tokens))
-    job = Job(cases, text, list(processor.stop_tokens), repeats)
+    workload = Workload(cases, text, list(processor.stop_tokens), repeats)
     if modes != "none":
         checkpoint = checkpoint or checkpoint_of(artifact)
 
@@ -138,12 +139,12 @@ def compare(
 
     peers: dict[str, Callable[[], tuple[Side, list[Answer]]]] = {
         f"transformers {mode}": partial(
-            apart, time_transformers, job, checkpoint, ours["device"], dtype, mode
+            apart, time_transformers, workload, checkpoint, ours["device"], dtype, mode
         )
         for mode in ("eager", "compiled")
         if modes in (mode, "both")
     }
-    peers |= {server.name: partial(time_server, job, server) for server in connected}
+    peers |= {server.name: partial(time_server, workload, server) for server in connected}
     sides, failures = {OURS: ours}, {}
     for name, measure in peers.items():
         say(f"Timing {name}")
@@ -154,7 +155,7 @@ def compare(
             say(f"error: {name}: {error}", "red")
             continue
         runs = zip(cases, answers, ours["runs"], strict=True)
-        sides[name] = side | {"runs": [as_run(*run, processor.decode, job.stop_tokens) for run in runs]}
+        sides[name] = side | {"runs": [as_run(*run, processor.decode, workload.stop_tokens) for run in runs]}
     about = {
         "hardware": ours["hardware"],
         "recipe": ours["recipe"],
@@ -201,14 +202,14 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return pool.submit(function, *arguments).result()
         except ImportError as error:
-            raise OarError(f"{error}. Run `pip install '.[verify]'`.") from None
+            raise OarError(f"{error}. Run {install_command('verify')}.") from None
         except Exception as error:  # transformers raises many kinds
             reason = str(error).strip().partition("\n")[0]
             raise OarError(f"{type(error).__name__}: {reason} Leave it out with --transformers.") from None
 
 
 def time_transformers(
-    job: Job, folder: Path, device: str, dtype: str, mode: str
+    workload: Workload, folder: Path, device: str, dtype: str, mode: str
 ) -> tuple[Side, list[Answer]]:
     from peer_sides.torch_model import TorchModel
 
@@ -216,18 +217,18 @@ def time_transformers(
     model = TorchModel(folder, device, dtype, "inductor" if mode == "compiled" else None)
     load_seconds = time.perf_counter() - started
     first, answers = repeated(
-        lambda case: model.read(case.image, case.prompt_ids, case.tokens, job.stop_tokens),
-        job.cases,
-        job.repeats,
+        lambda case: model.read(case.image, case.prompt_ids, case.tokens, workload.stop_tokens),
+        workload.cases,
+        workload.repeats,
         warm_ups=2 * (mode == "compiled"),
     )
     peaks = {"peak_host_bytes": peak_host_bytes(), "peak_device_bytes": model.peak_device_bytes()}
     return {"load_seconds": load_seconds, "first_request_seconds": first, **peaks}, answers
 
 
-def time_server(job: Job, server: Server) -> tuple[Side, list[Answer]]:
+def time_server(workload: Workload, server: Server) -> tuple[Side, list[Answer]]:
     first, answers = repeated(
-        lambda case: server.read(case.image, job.text, case.tokens), job.cases, job.repeats
+        lambda case: server.read(case.image, workload.text, case.tokens), workload.cases, workload.repeats
     )
     return {"model": server.model, "first_request_seconds": first}, answers
 

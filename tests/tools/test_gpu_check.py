@@ -52,7 +52,7 @@ def test_every_stage_passes_on_a_host_with_no_tensorrt(tmp_path):
     on_torch = [name for name, stage in report.items() if stage["stand_in"]]
     assert on_torch == ["request", "fused", "full-size", "peers", "models", "speculation"]
     assert (tmp_path / "out" / "report.md").read_text().count("torch stood in") == len(on_torch)
-    assert report["card"]["figures"]["card"] == "Simulated GPU (sm89)"
+    assert report["gpu"]["figures"]["gpu"] == "Simulated GPU (sm89)"
     assert 1e-4 < report["request"]["figures"]["logit error"] < 0.04
     assert report["fused"]["figures"]["bf16, auto"].startswith("fused: they agree")
     assert report["attention"]["figures"]["4 rows over 40, difference"] < 0.02

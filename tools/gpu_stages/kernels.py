@@ -33,9 +33,9 @@ def copy_rate(gpu: Gpu, small: bool) -> float:
     return gpu_copy_rate(gpu, 2**16 if small else COPY_BYTES)
 
 
-def card(bench: Bench) -> None:
+def describe_gpu(bench: Bench) -> None:
     with open_gpu() as gpu:
-        bench.note("card", str(gpu.info))
+        bench.note("gpu", str(gpu.info))
         bench.note("driver", cuda_version(gpu.info.driver))
         bench.note("NVRTC", cuda_version(nvrtc.version()))
         bench.note("copy GB/s", copy_rate(gpu, bench.small) / 1e9)

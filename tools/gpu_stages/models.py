@@ -1,4 +1,4 @@
-"""Random models through the whole product, against transformers and against themselves."""
+"""Random models through the builder and the runtime, against transformers and against themselves."""
 
 from typing import Any
 from unittest import mock
@@ -90,7 +90,7 @@ def speculation(bench: Bench) -> None:
     }
     drafting = {"glm-ocr": "mtp"}
     if not bench.small:
-        requests["a full cache past position 4,096"] = {"prompt": "x" * 4500, "max_new_tokens": 999}
+        requests["a full KV cache past position 4,096"] = {"prompt": "x" * 4500, "max_new_tokens": 999}
         drafting |= {"hunyuan-ocr": "dflash", "hpd-parsing": "mtp", "xiaomi-ocr": "lookup"}
     for model in (Model(name, dtype) for dtype in ("bf16", "fp32") for name in drafting):
         built = artifact(bench, model)

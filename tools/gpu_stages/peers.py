@@ -35,7 +35,7 @@ def torch_device(bench: Bench) -> str:
 
 
 def attention_against_torch(bench: Bench) -> None:
-    """Both replay a graph of many launches, so L2 is warm. Only ours also rotates and writes the cache."""
+    """Both replay a graph of many launches, so L2 is warm. Only ours also rotates and writes the KV cache."""
     device, launches = torch_device(bench), 1 if bench.small else 200
     sizes = [(1, 40), (4, 40)] if bench.small else [(1, 512), (1, 4096), (1, 16000), (4, 4096), (16, 4096)]
     with open_gpu() as gpu:

@@ -1,4 +1,4 @@
-"""A stand-in for TensorRT's runtime: torch computes each engine's read-back network on the product's buffers.
+"""A stand-in for TensorRT's runtime: torch computes each engine's read-back network on the device's buffers.
 
 It is slow and cannot be captured in a graph, so no time of a program with an engine step means anything.
 """
@@ -145,7 +145,7 @@ def _widened(x: Any) -> Any:
 
 
 def _at(address: int, dtype: str, shape: Sequence[int]) -> Any:
-    """A tensor over the product's memory. The simulated driver's is the host's."""
+    """A tensor over the device's memory. The simulated driver's is the host's."""
     size, on_gpu = nbytes(dtype, shape), torch.cuda.is_available()
     if not size:
         return torch.empty(tuple(shape), dtype=TYPES[dtype], device="cuda" if on_gpu else "cpu")
@@ -185,7 +185,7 @@ class _Context:
 class _Plans:
     takes_buckets = False
 
-    def __init__(self, artifact: Artifact, card: GpuInfo) -> None:
+    def __init__(self, artifact: Artifact, gpu: GpuInfo) -> None:
         self._networks = {engine: artifact.network(engine) for engine in artifact.manifest.engines}
 
     def load(self) -> int:

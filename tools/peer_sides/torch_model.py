@@ -1,4 +1,4 @@
-"""A checkpoint as transformers' `generate` runs it: eagerly, or compiled with a static cache."""
+"""A checkpoint as transformers' `generate` runs it: eagerly, or compiled with a static KV cache."""
 
 import inspect
 import time
