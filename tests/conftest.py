@@ -37,16 +37,16 @@ def shared_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_gpu(shared_folder):
-    """Tests never touch a real GPU or the user's cache. The simulated driver starts with no card."""
+    """Tests never touch a real GPU or the user's cache. The simulated driver starts with no GPU."""
     os.environ["OAR_HOME"] = str(shared_folder / "home")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    kernel_choice.KEYS, kernel_choice.REPEATS = 130, 1  # the simulated card is slow, and its clock exact
+    kernel_choice.KEYS, kernel_choice.REPEATS = 130, 1  # the simulated GPU is slow, and its clock exact
     return sim.install()
 
 
 @pytest.fixture
 def cuda(no_gpu):
-    """Plugs in a simulated card. The test must leave nothing allocated, and break none of CUDA's rules."""
+    """Plugs in a simulated GPU. The test must leave nothing allocated, and break none of CUDA's rules."""
     no_gpu.reset(SimulatedGpu())
     yield no_gpu
     if no_gpu.leaks():

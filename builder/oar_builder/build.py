@@ -1,4 +1,4 @@
-"""From a model's name to a published artifact."""
+"""`oar-build engine`: builds an artifact from a model's name or checkpoint."""
 
 import hashlib
 import logging
@@ -56,14 +56,14 @@ class Settings:
 
 
 def build(settings: Settings, report: Report = lambda message: None) -> Path:
-    """Returns the artifact's folder, at once if it has been built before."""
-    job = _plan(settings, report)
-    if (recipe := job.source.recipe).licence_limit:
+    """Builds an artifact and returns its folder, at once if it has been built before."""
+    planned = _plan(settings, report)
+    if (recipe := planned.source.recipe).licence_limit:
         notice = "The weights of %s are under the licence %s, which forbids %s."
         log.warning(notice, recipe.name, recipe.licence, recipe.licence_limit)
     name = "".join(character if character.isalnum() else "-" for character in recipe.name.lower())
-    destination = Path(os.path.realpath(settings.output or engines_folder() / f"{name}-{job.key}"))
-    publish(destination, job.key, job.write, force=settings.force, report=report)
+    destination = Path(os.path.realpath(settings.output or engines_folder() / f"{name}-{planned.key}"))
+    publish(destination, planned.key, planned.write, force=settings.force, report=report)
     return destination
 
 
@@ -72,7 +72,7 @@ def build_key(settings: Settings) -> str:
     return _plan(settings, lambda message: None).key
 
 
-def _plan(settings: Settings, report: Report) -> "_Job":
+def _plan(settings: Settings, report: Report) -> "_Build":
     source = locate(settings.model, settings.recipe, settings.source, settings.revision)
     if settings.revision and source.hub is None:
         raise InputError(f"{settings.model} is a folder, and is built as it stands. Leave out --revision.")
@@ -81,13 +81,13 @@ def _plan(settings: Settings, report: Report) -> "_Job":
     check_scheme(settings.quantize, backend.targets)
     if settings.quantize and source.recipe.is_detector:
         raise InputError(f"{source.recipe.name} is a detector and has no decoder. Leave out --quantize.")
-    return _Job(source, settings, backend, report, _detector(source, settings, backend, report))
+    return _Build(source, settings, backend, report, _detector(source, settings, backend, report))
 
 
 def _detector(
     source: Source, settings: Settings, backend: Backend, report: Report
-) -> "_Job | Recompilation | None":
-    """A build from a folder downloads nothing, so it gets a detector only by asking for one."""
+) -> "_Build | Recompilation | None":
+    """The layout detector's build, if any. A build from a folder downloads nothing, so it must ask for one."""
     wanted = settings.layout or (source.recipe.layout if source.hub else None)
     if wanted is None or wanted.lower() == "none":
         return None
@@ -98,7 +98,7 @@ def _detector(
         return Recompilation(artifact, backend, report)
     detector = locate(wanted, None, settings.source, None)
     _check_pair(source.recipe, detector.recipe)
-    return _Job(detector, settings, backend, report)
+    return _Build(detector, settings, backend, report)
 
 
 def _check_pair(reader: Recipe, detector: Recipe) -> None:
@@ -110,12 +110,14 @@ def _check_pair(reader: Recipe, detector: Recipe) -> None:
 
 
 @dataclass
-class _Job:
+class _Build:
+    """One artifact's build from a checkpoint: its cache key, and how to write it."""
+
     source: Source
     settings: Settings
     backend: Backend
     report: Report
-    detector: "_Job | Recompilation | None" = None
+    detector: "_Build | Recompilation | None" = None
 
     @property
     def origin(self) -> str:
@@ -136,7 +138,7 @@ class _Job:
 
     @cached_property
     def key(self) -> str:
-        """Plans are not reproducible byte for byte, so artifacts are known by what went into them."""
+        """A digest of the build's inputs, since plans are not reproducible byte for byte."""
         source, settings, backend = self.source, self.settings, self.backend
         inputs = (
             FORMAT,
@@ -166,7 +168,7 @@ class _Job:
             (folder / LAYOUT).mkdir()
             self.detector.write(folder / LAYOUT)
 
-        limits, architectures = {}, backend.targets or nvrtc.ARCHITECTURES
+        limits = {}
         with backend.building(exact=self.dtype == "fp32" and not source.recipe.is_detector):
             self.report(f"Defining {source.recipe.name}")
             blueprint = Blueprint(backend, self.dtype, self.quantize)
@@ -183,8 +185,7 @@ class _Job:
                 limits = asdict(chosen)
             define_self_test(blueprint)
             compiler.write_weights(blueprint, folder, self.report)
-            engines = compiler.compile_engines(blueprint, folder, self.report)
-        compiler.compile_kernels(blueprint, folder, architectures, self.report)
+            compiled = compiler.compile_blueprint(blueprint, folder, blueprint.storage.weights, self.report)
 
         self.report("Computing checksums")
         layout = self.detector.origin if self.detector else "none" if source.recipe.layout else None
@@ -202,14 +203,9 @@ class _Job:
             dtype=self.dtype,
             quantize=self.quantize,
             limits=limits,
-            backend={"name": backend.name, "version": backend.version},
-            targets=list(backend.targets),
-            cuda=nvrtc.version(),
-            kernel_targets=list(architectures),
             buffers=blueprint.storage.buffers,
-            engines=engines,
-            programs=compiler.finish_programs(blueprint, engines, blueprint.storage.weights),
             files=describe_files(folder),
+            **compiled,
         ).write(folder)
         if limits:
             self.report(_memory_note(Artifact.open(folder)))
@@ -225,13 +221,12 @@ def _memory_note(artifact: Artifact) -> str:
     )
     used = {view.buffer for step in vision for view in views(step)} & manifest.buffers.keys()
     images += sum(manifest.buffers[name].nbytes for name in used)
-    return (
+    note = (
         f"Needs {memory.total / 1e9:.2f} GB of GPU memory besides CUDA's own: "
         f"{memory.weights / 1e9:.2f} GB of weights, "
         f"{memory.cache / 1e9:.2f} GB for --max-context {manifest.limits['max_context']} and "
         f"{images / 1e9:.2f} GB for --max-image-tokens {manifest.limits['max_image_tokens']}"
-    ) + (
-        f". Its detector takes {layout.device_memory.total / 1e9:.2f} GB more"
-        if (layout := artifact.layout)
-        else ""
     )
+    if layout := artifact.layout:
+        note += f". Its detector takes {layout.device_memory.total / 1e9:.2f} GB more"
+    return note

@@ -43,7 +43,9 @@ def prune(names: tuple[str, ...], older_than: float | None, everything: bool, dr
     """Remove what dead builds left behind, and the entries that are named or chosen."""
     found = entries()
     if unknown := sorted(set(names) - {entry.path.name for entry in found}):
-        raise InputError(f"The cache has no entry {unknown[0]!r}. `oar-build cache list` shows the names.")
+        raise InputError(
+            f"The engine cache has no entry {unknown[0]!r}. `oar-build cache list` shows the names."
+        )
     removed = []
     for entry in found:
         stale = older_than is not None and time.time() - entry.used >= older_than * DAY

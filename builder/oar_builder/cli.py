@@ -58,9 +58,11 @@ main.add_command(cache)
 @click.option("--layout", metavar="NAME|DIR|none", help="The layout detector to include, compiled or not.")
 @click.option("--draft", metavar="DIR|none", help="A DFlash draft model.  [default: the checkpoint's own]")
 @click.option("--backend", type=BACKENDS, default="rtx", show_default=True)
-@click.option("--target", multiple=True, metavar="smXX", help="Build for these cards only. Repeatable.")
+@click.option("--target", multiple=True, metavar="smXX", help="Build for these GPUs only. Repeatable.")
 @click.option("--force", is_flag=True, help="Build again, and replace the artifact that is there.")
-@click.option("--print-key", is_flag=True, help="Print the cache key of this build, and build nothing.")
+@click.option(
+    "--print-key", is_flag=True, help="Print the engine cache key of this build, and build nothing."
+)
 def engine(print_key: bool, **flags: Any) -> None:
     """Download and compile a model, and print the artifact's folder."""
     settings = Settings(**flags)
@@ -76,7 +78,7 @@ def engine(print_key: bool, **flags: Any) -> None:
 @click.option("--output", type=click.Path(path_type=Path), help="[default: in the original's place]")
 @click.option("--force", is_flag=True, help="Replace a different build at --output.")
 def rebuild_command(location: str, **flags: Any) -> None:
-    """Compile an artifact again for another TensorRT or card. No checkpoint is needed."""
+    """Compile an artifact again for another TensorRT or GPU. No checkpoint is needed."""
     click.echo(rebuild(open_artifact(location), report=_timed_report(), **flags))
 
 
@@ -135,7 +137,7 @@ def inspect(location: str, as_json: bool) -> None:
     facts = {
         "model": f"{summary['recipe']} in {summary['dtype']}{weights}",
         "checkpoint": _listed(summary["checkpoint"]),
-        "backend": f"{' '.join(summary['backend'].values())}, for {', '.join(summary['targets'])} cards",
+        "backend": f"{' '.join(summary['backend'].values())}, for {', '.join(summary['targets'])} GPUs",
         "limits": _listed(summary["limits"]),
         "device memory": _listed(memory),
     }

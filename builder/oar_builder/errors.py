@@ -1,3 +1,5 @@
+"""The builder's errors."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +12,7 @@ class BuildError(OarError):
 
 @contextmanager
 def sizes_from_config() -> Iterator[None]:
-    """Around the making of a kernel, which raises ValueError for sizes that it does not take."""
+    """Turns a kernel's ValueError, for sizes that it does not take, into an InputError about config.json."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Attention for decode and verify steps, whose cost follows the live length of the cache."""
+"""Attention for decode and verify steps, whose cost follows the live length of the KV cache."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,6 +20,8 @@ class Attention(Plugin):
     """
 
     name = "attention"
+    threads = 128
+    max_rows = MAX_ROWS
     headers: ClassVar[tuple[str, ...]] = ("common.cuh", "attention.cuh")
     dtype: str
     heads: int
@@ -34,8 +36,7 @@ class Attention(Plugin):
     unrotated: int = 0  # each head's last channels. If that is all of them, there are no tables.
 
     def __post_init__(self) -> None:
-        if not 1 <= self.rows <= MAX_ROWS:
-            raise ValueError(f"attention takes 1 to {MAX_ROWS} rows, not {self.rows}")
+        super().__post_init__()
         if self.head_dim not in (16, 32, 64, 128, 256):
             raise ValueError(f"attention takes heads of size 16, 32, 64, 128 or 256, not {self.head_dim}")
         if self.rotary_dim not in (0, 16, 32, 64, 128, 256) or self.unrotated < 0:
@@ -53,10 +54,6 @@ class Attention(Plugin):
     def grid(self) -> tuple[int, int, int]:
         splits = -(-BLOCKS_WANTED // (self.rows * self.kv_heads))
         return (self.rows, self.kv_heads, 1 + min(max(splits, 8), 96))
-
-    @property
-    def threads(self) -> int:
-        return 128
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -93,7 +90,7 @@ class Attention(Plugin):
         queries = self._as_multiplied(rotated[:, : self.heads]) * np.float32(self.scale)
         queries = queries.reshape(self.rows, self.kv_heads, -1, self.head_dim)
         output[~live] = 0
-        for lane in set(seat[live].tolist()):  # a lane's rows read its cache together
+        for lane in set(seat[live].tolist()):  # a lane's rows read its KV cache together
             mine = np.flatnonzero(live & (seat == lane))
             one, length = mine[0], visible[mine].max()
             seen: slice | np.ndarray = slice(start[one], start[one] + length)
@@ -108,10 +105,10 @@ class Attention(Plugin):
     def _attend(
         self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, visible: np.ndarray
     ) -> np.ndarray:
-        """`queries` are [row, KV head, group, channel]. BLAS reads the cache where it lies."""
+        """`queries` are [row, KV head, group, channel]. BLAS reads the KV cache where it lies."""
         keys, values = (x.astype(np.float32, copy=False).swapaxes(0, 1) for x in (keys, values))
         queries = queries.swapaxes(0, 1)
-        if len(visible) == 1:  # matrix-vector products, which spare BLAS a copy of the cache
+        if len(visible) == 1:  # GEMVs, which spare BLAS a copy of the KV cache
             scores = (keys[:, None, None] @ queries[..., None])[..., 0]
         else:
             scores = queries.reshape(self.kv_heads, -1, self.head_dim) @ keys.mT

@@ -16,7 +16,7 @@ from .state import ROW, STATE, record, words
 
 STEP_ROWS = 16
 RING = 20  # as in delta_net.cuh
-BLOCK = 32  # rows that a twin takes at once, as matrix products
+BLOCK = 32  # rows that a twin takes at once, as matmuls
 NEGLIGIBLE = -50  # the logarithm of a decay; below it lie denormal numbers, which are slow
 
 PAST = Param("past", "in", "int32", (1,))
@@ -60,7 +60,7 @@ class _DeltaKernel(Plugin):
             Param("mixed", "in", self.dtype, (self.rows, self.convolved + self.value_width + 2 * heads)),
             Param("taps", "in", self.dtype, (self.taps, 1, self.convolved)),
             Param("rates", "in", "fp32", (2, heads)),  # A_log, then dt_bias
-            Param("ring", "update", self.dtype, (ANY, RING, self.convolved)),  # by seat, like the next three
+            Param("ring", "update", self.dtype, (ANY, RING, self.convolved)),  # by lane, like the next three
             Param("matrices", "update", "fp32", (ANY, heads, size, size)),
             Param("marks", "update", "int32", (ANY, heads)),  # the first slot that a matrix lacks
             Param("journal", "update", "fp32", (ANY, heads, STEP_ROWS, 2 * size + 4)),
@@ -86,7 +86,7 @@ class _DeltaKernel(Plugin):
         b, a = np.split(mixed[:, -2 * self.value_heads :].astype(np.float32), 2, 1)
         return np.stack([-np.exp(rates[0]) * np.logaddexp(a + rates[1], 0), 1 / (1 + np.exp(-b))], -1)
 
-    def _learn(self, matrix: np.ndarray, heads: np.ndarray, gates: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _delta_rule(self, matrix: np.ndarray, heads: np.ndarray, gates: np.ndarray) -> tuple[np.ndarray, ...]:
         """The keys, deltas and answers of some rows, each [head, row, channel]. The matrix stays as it is."""
         queries, keys, values = np.split(heads.swapaxes(0, 1), [self.key_heads, 2 * self.key_heads])
         queries, keys = (x.repeat(self.value_heads // self.key_heads, 0) for x in (queries, keys))
@@ -107,27 +107,20 @@ class _DeltaKernel(Plugin):
 
 @dataclass(frozen=True)
 class DeltaNet(_DeltaKernel):
-    """A step: the convolution, the delta rule, then each head's RMSNorm times SiLU(z).
+    """A decode step: the convolution, the delta rule, then each head's RMSNorm times SiLU(z).
 
     A lane's rows are neighbours, with rising slots. They go to its journal and not into its matrices; the next
     step replays those below its own first slot, and so drops rejected drafts. An unused row gives zeros.
     """
 
     name = "delta_net"
+    threads = 256
+    max_rows = STEP_ROWS
     epsilon: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.rows > STEP_ROWS:
-            raise ValueError(f"the delta net takes 1 to {STEP_ROWS} rows in a step, not {self.rows}")
 
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.rows, self.value_heads, 1)
-
-    @property
-    def threads(self) -> int:
-        return 256
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -150,12 +143,12 @@ class DeltaNet(_DeltaKernel):
             keys, deltas = journal[seat, ..., :size], journal[seat, ..., size : 2 * size]
             log_decay = journal[seat, ..., 2 * size]
             if (kept := min(first - marks[seat, 0], STEP_ROWS)) > 0:
-                _absorb(matrices[seat], keys[:, :kept], deltas[:, :kept], log_decay[:, :kept])
+                _advance(matrices[seat], keys[:, :kept], deltas[:, :kept], log_decay[:, :kept])
             marks[seat] = first
 
             heads, gates = self._convolve(inputs, taps, ring[seat], first), self._gates(inputs, rates)
             ring[seat, slots[mine] % RING] = inputs[:, : self.convolved]
-            keys[:, : len(mine)], deltas[:, : len(mine)], x = self._learn(matrices[seat], heads, gates)
+            keys[:, : len(mine)], deltas[:, : len(mine)], x = self._delta_rule(matrices[seat], heads, gates)
             log_decay[:, : len(mine)] = gates.T[0]
             x = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + self.epsilon) * norm
             z = inputs[:, self.convolved : self.convolved + self.value_width].astype(np.float32)
@@ -167,14 +160,11 @@ class DeltaNetPrepare(_DeltaKernel):
     """A prefill chunk's queries, keys, values and gates. It takes rows 0 to `last`, from slot `past` on."""
 
     name = "delta_net_prepare"
+    threads = 128
 
     @property
     def grid(self) -> tuple[int, int, int]:
         return (-(-self.rows // 4), -(-self.convolved // (8 * self.threads)), 1)
-
-    @property
-    def threads(self) -> int:
-        return 128
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -202,14 +192,11 @@ class DeltaNetScan(_DeltaKernel):
     """The delta rule over a prepared chunk, up to the answers before their norm. Slot 0 starts from zeros."""
 
     name = "delta_net_scan"
+    threads = 128
 
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.head_dim // 16, self.value_heads, 1)
-
-    @property
-    def threads(self) -> int:
-        return 128
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -230,13 +217,13 @@ class DeltaNetScan(_DeltaKernel):
             matrices[seat] = 0
         for first in range(0, last + 1, BLOCK):
             block = slice(first, min(first + BLOCK, last + 1))
-            keys, deltas, answers = self._learn(matrices[seat], heads[block], gates[block])
-            _absorb(matrices[seat], keys, deltas, gates[block].T[0])
+            keys, deltas, answers = self._delta_rule(matrices[seat], heads[block], gates[block])
+            _advance(matrices[seat], keys, deltas, gates[block].T[0])
             output[block] = answers.swapaxes(0, 1)
         marks[seat] = past + last + 1
 
 
-def _absorb(matrix: np.ndarray, keys: np.ndarray, deltas: np.ndarray, log_decay: np.ndarray) -> None:
+def _advance(matrix: np.ndarray, keys: np.ndarray, deltas: np.ndarray, log_decay: np.ndarray) -> None:
     """Advances [head, value channel, key channel] over rows whose deltas are known."""
     total = log_decay.cumsum(1, np.float64)
     faded = deltas * _fade(total[:, -1:] - total)[..., None]

@@ -1,6 +1,6 @@
 """The kernels of block diffusion. The block in progress follows the committed tokens in `history`.
 
-The host leaves room there, and in the cache, for a whole block beyond the last token that the limit allows.
+The host leaves room there, and in the KV cache, for a whole block beyond the last token that the limit allows.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 
 from .plugin import HISTORY_IN, HISTORY_UPDATE, OPTIONS_IN, STATE_IN, STATE_UPDATE, Param
 from .state import MAX_ROWS, NOT_FINITE, OPTIONS, RECENT, ROW, STATE, Status, record, row_of, words
-from .stepping import OneBlock
+from .stepping import OneBlock, commit_token
 
 
 @dataclass(frozen=True)
@@ -103,17 +103,9 @@ class Unmask(_OverBlock):
             lane["recent_logprobs"][(lane["count"] + fixed) % RECENT] = logprobs[fixed]
         whole = last or self.mask_token not in block
         lane["block_passes"] = 0 if whole else number + 1
-        if whole and lane["status"] == Status.RUNNING:
-            self._commit(block, lane, rules, history)
-
-    def _commit(self, block: np.ndarray, lane: np.void, rules: np.void, history: np.ndarray) -> None:
+        if not whole or lane["status"] != Status.RUNNING:
+            return
         for token in block:
-            lane["recent_tokens"][lane["count"] % RECENT] = token
-            lane["count"] += 1
-            if token in rules["stop"][: rules["stop_count"]]:
-                lane["status"] = Status.STOPPED
-            elif lane["count"] == lane["limit"]:
-                lane["status"] = Status.AT_LIMIT
-            if lane["status"] != Status.RUNNING:
+            if not commit_token(lane, rules, token):
                 return
         history[lane["count"] :][: self.rows] = self.mask_token

@@ -40,13 +40,10 @@ class ProposeHead(OverLanes):
     """Appends each lane's draft, and keeps the state that chose it for the next."""
 
     name = "propose_head"
+    threads = 128
     dtype: str
     width: int
     ring: int
-
-    @property
-    def threads(self) -> int:
-        return 128
 
     @property
     def params(self) -> tuple[Param, ...]:

@@ -32,4 +32,5 @@ FLOATS = ("bf16", "fp16", "fp32")
 
 
 def nbytes(dtype: str, shape: Sequence[int]) -> int:
+    """The size of an array of this type and shape."""
     return DTYPES[dtype].itemsize * math.prod(shape)

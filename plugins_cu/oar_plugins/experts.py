@@ -6,7 +6,8 @@ import numpy as np
 
 from .plugin import Param, Plugin
 
-MOST_EXPERTS = 256  # a thread ranks each
+MAX_EXPERTS = 256  # a thread ranks each
+MOST_EXPERTS = MAX_EXPERTS  # its released name
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class _Experts(Plugin):
         super().__post_init__()
         if self.width % 8 or self.inner % 8:
             raise ValueError(f"experts take widths that 8 divides, not {self.width} and {self.inner}")
-        if not 1 <= self.top_k <= self.routed <= MOST_EXPERTS:
+        if not 1 <= self.top_k <= self.routed <= MAX_EXPERTS:
             raise ValueError(
-                f"experts take a choice among at most {MOST_EXPERTS}, not {self.top_k} of {self.routed}"
+                f"experts take a choice among at most {MAX_EXPERTS}, not {self.top_k} of {self.routed}"
             )
 
     @property
@@ -60,14 +61,11 @@ class ExpertsUp(_Experts):
     """
 
     name = "experts_up"
+    threads = 256
 
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.rows, self.slots, self.inner // 8)
-
-    @property
-    def threads(self) -> int:
-        return 256
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -91,7 +89,7 @@ class ExpertsUp(_Experts):
         for expert in np.unique(chosen):
             rows, slots = np.nonzero(chosen == expert)
             mine = [weight[expert * self.inner : (expert + 1) * self.inner] for weight in weights]
-            gate, up = (_product(x[rows], *part) for part in (mine[: len(mine) // 2], mine[len(mine) // 2 :]))
+            gate, up = (_matmul(x[rows], *part) for part in (mine[: len(mine) // 2], mine[len(mine) // 2 :]))
             hidden[rows, slots] = gate / (1 + np.exp(-gate)) * up * shares[rows, slots, None]
 
 
@@ -100,14 +98,11 @@ class ExpertsDown(_Experts):
     """Sums the chosen experts' down projections, in float32 and in a fixed order."""
 
     name = "experts_down"
+    threads = 128
 
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.rows, self.width // 2, 1)
-
-    @property
-    def threads(self) -> int:
-        return 128
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -124,11 +119,11 @@ class ExpertsDown(_Experts):
         for expert in np.unique(chosen):
             rows, slots = np.nonzero(chosen == expert)
             mine = [weight.reshape(self.width, self.total, -1)[:, expert] for weight in weights]
-            sums[rows] += _product(hidden[rows, slots], *mine)
+            sums[rows] += _matmul(hidden[rows, slots], *mine)
         output[:] = sums
 
 
-def _product(x: np.ndarray, weight: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+def _matmul(x: np.ndarray, weight: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
     """[row, in] by [out, in], whose scales are [out, 1]."""
-    product = x.astype(np.float32, copy=False) @ weight.astype(np.float32, copy=False).T
-    return product if scales is None else product * scales.astype(np.float32).T
+    y = x.astype(np.float32, copy=False) @ weight.astype(np.float32, copy=False).T
+    return y if scales is None else y * scales.astype(np.float32).T

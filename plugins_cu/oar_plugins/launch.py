@@ -8,6 +8,8 @@ from cuda.bindings import driver as cu
 
 
 class Shape(Protocol):
+    """A kernel's launch configuration."""
+
     @property
     def rows(self) -> int: ...
 
@@ -30,13 +32,11 @@ def allow_shared_bytes(function: Any, size: int) -> Any:
 def launch(
     function: Any, shape: Shape, addresses: Sequence[int], stream: Any, *, overlap: bool = False
 ) -> Any:
-    """Returns the driver's status. `addresses` has one device pointer for each of the kernel's params.
+    """Launches a kernel and returns the driver's status. `addresses` has a device pointer for each param.
 
     With `overlap`, it is a programmatic dependent launch, which needs code compiled for sm_90 or later.
     """
-    values = np.array(
-        [*addresses, shape.rows], np.uint64
-    )  # the driver reads only as many as the kernel takes
+    values = np.array([*addresses, shape.rows], np.uint64)  # the driver reads only those the kernel takes
     pointers = np.array([values.ctypes.data + 8 * i for i in range(len(values))], np.uint64)
     if not overlap:
         sizes = (*shape.grid, shape.threads, 1, 1, shape.shared_bytes)

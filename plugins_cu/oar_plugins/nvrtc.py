@@ -9,11 +9,13 @@ ARCHITECTURES = (80, 86, 89, 90, 120)
 
 
 class CompileError(RuntimeError):
-    pass
+    """NVRTC failed."""
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """One kernel, compiled for one architecture."""
+
     cubin: bytes
     ptx: bytes
     log: str  # with the assembler's report of registers and spills
@@ -26,7 +28,7 @@ def _check(status: Any, *values: Any) -> Any:
 
 
 def version() -> int:
-    """As the driver writes versions: 13050 is CUDA 13.5."""
+    """NVRTC's version, written as the driver's is: 13050 is CUDA 13.5."""
     from cuda.bindings import nvrtc
 
     major, minor = _check(*nvrtc.nvrtcVersion())
@@ -35,7 +37,7 @@ def version() -> int:
 
 @cache
 def compile_kernel(source: str, architecture: int) -> Compiled:
-    """A line of the source that reads `// nvrtc: OPTION` adds that option."""
+    """Compiles a source for one architecture. A line that reads `// nvrtc: OPTION` adds that option."""
     from cuda.bindings import nvrtc
 
     program = _check(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

@@ -26,7 +26,7 @@ class Param:
     dtype: str
     shape: tuple[int, ...]
     lookup: bool = False  # a table of which each query row reads one row
-    share: float = 1.0  # the most of a weight that one launch reads
+    share: float = 1.0  # the largest fraction of a weight that one launch reads
 
 
 STATE_IN = Param("state", "in", "int32", (state.words(state.STATE),))
@@ -48,6 +48,7 @@ class Plugin(ABC):
     headers: ClassVar[tuple[str, ...]] = ("common.cuh",)
     launch_fields: ClassVar[tuple[str, ...]] = ("rows",)
     overlaps: ClassVar[bool] = False  # whether it may start before the kernel before it has ended
+    max_rows: ClassVar[int | None] = None
     rows: int
 
     def __init_subclass__(cls) -> None:
@@ -57,10 +58,13 @@ class Plugin(ABC):
     def __post_init__(self) -> None:
         if self.rows < 1:
             raise ValueError(f"{self.name} needs at least one row, not {self.rows}")
+        if self.max_rows and self.rows > self.max_rows:
+            raise ValueError(f"{self.name} takes 1 to {self.max_rows} rows, not {self.rows}")
 
     @property
     @abstractmethod
-    def params(self) -> tuple[Param, ...]: ...
+    def params(self) -> tuple[Param, ...]:
+        """The kernel's pointer arguments, in order."""
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -68,7 +72,8 @@ class Plugin(ABC):
 
     @property
     @abstractmethod
-    def threads(self) -> int: ...
+    def threads(self) -> int:
+        """The threads in a block."""
 
     @property
     def shared_bytes(self) -> int:
@@ -81,7 +86,7 @@ class Plugin(ABC):
 
     @abstractmethod
     def twin(self, *arrays: Any, **named: Any) -> None:
-        """Defines the right answer. Takes the parameters in order, and writes in place."""
+        """The NumPy reference, which defines the right answer. Takes the parameters in order, and writes in place."""
 
     def source(self) -> str:
         """One self-contained translation unit that needs no CUDA header."""
@@ -92,12 +97,13 @@ class Plugin(ABC):
         return "\n".join(lines)
 
     def describe(self) -> dict[str, Any]:
+        """The name and fields, as a manifest stores them."""
         return {"name": self.name, **asdict(self)}
 
 
 @dataclass(frozen=True)
 class OverLanes(Plugin):
-    """For kernels that serve several sequences at once. The lanes take the rows in order.
+    """A kernel that serves a batch of sequences. The lanes take the rows in order.
 
     `state` and `options` hold a record for each lane, and `history` has `stride` entries for each.
     """

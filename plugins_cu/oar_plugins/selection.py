@@ -10,18 +10,15 @@ from .state import ALL_MASKED, NOT_FINITE, OPTIONS
 
 @dataclass(frozen=True)
 class Mask(OverLanes):
-    """Penalties and bans from the history. Row i's history includes the i drafts before it.
+    """Applies penalties and bans to the logits. Row i's history includes the i drafts before it.
 
     The repetition penalty and the n-gram rule count the prompt; presence and frequency do not.
     A NaN or +inf is never masked away.
     """
 
     name = "mask"
+    threads = 256
     vocab: int
-
-    @property
-    def threads(self) -> int:
-        return 256
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -69,11 +66,8 @@ class Argmax(Plugin):
     """
 
     name = "argmax"
+    threads = 1024
     vocab: int
-
-    @property
-    def threads(self) -> int:
-        return 1024
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -101,11 +95,8 @@ class Sample(OverLanes):
     """
 
     name = "sample"
+    threads = 1024
     vocab: int
-
-    @property
-    def threads(self) -> int:
-        return 1024
 
     @property
     def params(self) -> tuple[Param, ...]:

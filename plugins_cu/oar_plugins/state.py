@@ -17,6 +17,8 @@ ALL_MASKED = -2  # and when it holds only -inf
 
 
 class Status(IntEnum):
+    """Whether a sequence is running, and if not, why."""
+
     IDLE = 0  # zeroed memory is idle, so a step on fresh buffers changes nothing
     RUNNING = 1
     STOPPED = 2
@@ -25,13 +27,13 @@ class Status(IntEnum):
     NO_CHOICE = 5
 
 
-# One sequence. `history[:count]` is its text, and the cache holds every token of it but the last.
-# Cache rows past that are rejected drafts: no query sees them, and the next step overwrites them.
+# One sequence. `history[:count]` is its text, and the KV cache holds every token of it but the last.
+# KV cache rows past that are rejected drafts: no query sees them, and the next step overwrites them.
 STATE = np.dtype(
     [
         ("status", "<i4"),
-        ("seat", "<i4"),  # its number among the lanes, which it keeps while it runs alone too
-        ("start", "<i4"),  # the row of the cache pool that slot 0 would have: slot i is in row start + i
+        ("seat", "<i4"),  # its lane's index, which it keeps while it runs alone too
+        ("start", "<i4"),  # the row of the KV cache pool that slot 0 would have: slot i is in row start + i
         ("shared", "<i4"),  # but slots below this are another lane's,
         ("shared_start", "<i4"),  # which starts here
         ("prompt", "<i4"),
@@ -39,7 +41,7 @@ STATE = np.dtype(
         ("limit", "<i4"),  # the count at which to stop
         ("position_offset", "<i4"),  # rotary position minus index, for text after the last image
         ("drafts", "<i4"),  # unverified tokens, from history[count] on
-        ("draft_length", "<i4"),  # valid rows of the draft model's cache
+        ("draft_length", "<i4"),  # valid rows of the draft model's KV cache
         ("head_drafts", "<i4"),  # how many it wants from a draft head
         ("block_passes", "<i4"),  # spent on the block that is being denoised
         ("passes", "<i4"),
@@ -88,11 +90,12 @@ ROW = np.dtype(
 
 
 def words(record: np.dtype) -> int:
-    """Records live in int32 buffers."""
+    """A record's size in int32 words, since records live in int32 buffers."""
     return record.itemsize // 4
 
 
 def word_of(layout: np.dtype, field: str) -> int:
+    """A field's offset in its record, in int32 words."""
     assert layout.fields is not None
     return layout.fields[field][1] // 4
 
@@ -110,10 +113,12 @@ def live_rows(state: np.void, rows: int) -> int:
 
 
 def row_of(lane: np.void, slot: int, visible: int, position: int) -> tuple[int, ...]:
+    """The ROW record for one of a lane's query rows."""
     return lane["start"], slot, visible, position, lane["seat"], lane["shared"], lane["shared_start"]
 
 
 def declarations() -> str:
+    """The records and constants as C source."""
     c_types = {"int32": "int", "uint32": "unsigned", "float32": "float"}
     constants = {"RECENT": RECENT, "NOT_FINITE": NOT_FINITE, "ALL_MASKED": ALL_MASKED}
     constants |= {status.name: status.value for status in Status}

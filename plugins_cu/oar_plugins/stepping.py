@@ -1,4 +1,4 @@
-"""The kernels that move a sequence on: they lay out a pass, and commit or roll back what it chose.
+"""The kernels that move a sequence on: they lay out a pass, then commit its tokens and roll back rejected drafts.
 
 None of them changes a sequence that is not running, so the host may queue steps past the end.
 """
@@ -13,12 +13,9 @@ from .state import MAX_ROWS, NOT_FINITE, OPTIONS, RECENT, ROW, STATE, Status, re
 
 @dataclass(frozen=True)
 class OneBlock(Plugin):
-    """One thread a row."""
+    """A kernel of one block, with one thread a row."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 1 <= self.rows <= MAX_ROWS:
-            raise ValueError(f"{self.name} takes 1 to {MAX_ROWS} rows, not {self.rows}")
+    max_rows = MAX_ROWS
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -62,6 +59,7 @@ class Stage(OneBlock, OverLanes):
 class Verify(OneBlock, OverLanes):
     """Commits the drafts that the target agrees with, then its own next token, and rolls back the rest.
 
+    The KV cache is rolled back by leaving `count` short of the rejected rows, which the next step overwrites.
     It ends at a stop token or at the limit, also inside the block.
     """
 
@@ -104,21 +102,27 @@ def _commit(
             return
         at = lane["count"]
         agreed = i + 1 < len(choices) and history[at] == token
-        history[at] = lane["recent_tokens"][at % RECENT] = token
+        history[at] = token
         lane["recent_logprobs"][at % RECENT] = logprobs[i]
-        lane["count"] += 1
         lane["accepted"] += agreed
-        if token in rules["stop"][: rules["stop_count"]]:
-            lane["status"] = Status.STOPPED
-        elif lane["count"] == lane["limit"]:
-            lane["status"] = Status.AT_LIMIT
-        if not agreed or lane["status"] != Status.RUNNING:
+        if not commit_token(lane, rules, token) or not agreed:
             return
+
+
+def commit_token(lane: np.void, rules: np.void, token: int) -> bool:
+    """Counts one more token, and ends the sequence at a stop token or the limit. Returns whether it goes on."""
+    lane["recent_tokens"][lane["count"] % RECENT] = token
+    lane["count"] += 1
+    if token in rules["stop"][: rules["stop_count"]]:
+        lane["status"] = Status.STOPPED
+    elif lane["count"] == lane["limit"]:
+        lane["status"] = Status.AT_LIMIT
+    return lane["status"] == Status.RUNNING
 
 
 @dataclass(frozen=True)
 class StageDraft(OneBlock):
-    """Lays out a draft pass: the rows that the draft's cache lacks, newest first.
+    """Lays out a draft pass: the rows that the draft's KV cache lacks, newest first.
 
     The caller sees to it that they fit. `sources` are the rows' places in the ring of target features.
     """
@@ -161,7 +165,7 @@ class StageBlock(OneBlock):
     """Lays out a pass of a block drafter, in twice as many rows as its block has.
 
     First the block: the pending token and then masks, up to the limit, which all see each other. Then the
-    committed rows that the draft's cache lacks, newest first; the caller sees to it that they fit, and
+    committed rows that the draft's KV cache lacks, newest first; the caller sees to it that they fit, and
     `sources` are their places in the ring of target features. A row's position is its slot.
     """
 
@@ -226,6 +230,7 @@ class KeepRows(Plugin):
     """Copies each live row into a ring at its slot: how a draft model gets the target's features."""
 
     name = "keep_rows"
+    threads = 256
     dtype: str
     width: int
     ring: int
@@ -235,10 +240,6 @@ class KeepRows(Plugin):
         super().__post_init__()
         if self.width % 8:
             raise ValueError(f"keep_rows takes a width that 8 divides, not {self.width}")
-
-    @property
-    def threads(self) -> int:
-        return 256
 
     @property
     def params(self) -> tuple[Param, ...]:

@@ -165,16 +165,14 @@ _allowed_bytes: dict[tuple[int, str], int] = {}  # of dynamic shared memory
 
 
 def _load(plugin: Plugin) -> Any:
-    """Compiles for the card of the current context."""
+    """Compiles for the GPU of the current context."""
     key = (int(_check(*cu.cuCtxGetId(None))), plugin.source())
     if key not in _functions:
         device, attributes = _check(*cu.cuCtxGetDevice()), cu.CUdevice_attribute
-        major = _check(
-            *cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        parts = (
+            getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR")
         )
-        minor = _check(
-            *cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        )
+        major, minor = (_check(*cu.cuDeviceGetAttribute(part, device)) for part in parts)
         cubin = np.frombuffer(nvrtc.compile_kernel(key[1], 10 * major + minor).cubin, np.uint8)
         module = _check(*cu.cuModuleLoadData(cubin.ctypes.data))
         _functions[key] = _check(*cu.cuModuleGetFunction(module, plugin.name.encode()))

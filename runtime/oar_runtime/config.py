@@ -10,7 +10,7 @@ _REQUIRED: Any = object()
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, as editors save it."""
+    """Reads a text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
         data = path.read_bytes()
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -31,11 +31,14 @@ def read_preprocessor(folder: Path) -> "Config":
 
 
 class Config:
+    """A JSON object with typed getters. A missing or wrong value is an InputError that names the file and key."""
+
     def __init__(self, values: dict[str, Any], file: str, prefix: str = "") -> None:
         self.values, self._file, self._prefix = values, file, prefix
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Config":
+        """Reads a JSON file. With `optional`, a missing one is empty."""
         if optional and not path.exists():
             return cls({}, path.name)
         try:
@@ -47,27 +50,32 @@ class Config:
         return cls(values, path.name)
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        """The value at `key`. Null counts as missing, which is an error unless there is a default."""
         value = self.values.get(key)
         if value is None and default is _REQUIRED:
             raise InputError(f"{self._file} has no {self._prefix}{key}. Restore the published file.")
         return default if value is None else value
 
     def section(self, key: str, default: Any = _REQUIRED) -> "Config":
+        """The object nested at `key`."""
         if not isinstance(values := self.get(key, default), dict):
             raise self.wrong(key, "an object")
         return Config(values, self._file, f"{self._prefix}{key}.")
 
     def size(self, key: str, default: Any = _REQUIRED) -> int:
+        """A positive whole number."""
         if not _is_whole(value := self.get(key, default)) or value < 1:
             raise self.wrong(key, "a positive whole number")
         return int(value)
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
+        """A finite number."""
         if not _is_number(value := self.get(key, default)):
             raise self.wrong(key, "a number")
         return float(value)
 
     def numbers(self, key: str, count: int) -> list[float]:
+        """A list of exactly `count` numbers."""
         values = self.get(key)
         if not isinstance(values, list) or len(values) != count or not all(map(_is_number, values)):
             raise self.wrong(key, f"a list of {count} numbers")
@@ -82,11 +90,12 @@ class Config:
         return [int(value) for value in values]
 
     def expect(self, key: str, supported: Any) -> None:
-        """For a setting that the recipe implements in one way only. Leaving it out means that way."""
+        """Refuses any value but `supported`, for a setting that the recipe implements in one way. It may be absent."""
         if self.get(key, supported) != supported:
             raise self.wrong(key, json.dumps(supported))
 
     def wrong(self, key: str, wanted: str) -> InputError:
+        """The error to raise when the value at `key` is not what `wanted` describes."""
         found = json.dumps(self.values.get(key))[:80]
         return InputError(
             f"{self._file} sets {self._prefix}{key} to {found}, but this recipe needs {wanted}. "

@@ -41,12 +41,14 @@ class Recipe:
 
     @property
     def names(self) -> set[str]:
+        """Every name that selects this recipe, in lower case."""
         repos = () if self.subfolder else (self.repo, self.modelscope_repo or self.repo)
         return {name.lower() for name in (self.name, *repos, *self.aliases)}
 
 
 @cache
 def recipes() -> tuple[Recipe, ...]:
+    """All installed recipes, sorted by name."""
     found: dict[str, Recipe] = {}
     for entry in entry_points(group=GROUP):
         try:
@@ -58,11 +60,12 @@ def recipes() -> tuple[Recipe, ...]:
 
 
 def find_recipe(name: str) -> Recipe | None:
+    """The recipe with this name, alias or repository, in any letter case."""
     return next((recipe for recipe in recipes() if name.strip().lower() in recipe.names), None)
 
 
 def installed_recipe(artifact: Artifact) -> Recipe:
-    """An artifact names its recipe and holds no code."""
+    """The recipe that an artifact names. It must be installed, since an artifact holds no Python code."""
     if (recipe := find_recipe(artifact.manifest.recipe)) is None:
         raise ArtifactError(
             f"{artifact.path} needs the recipe {artifact.manifest.recipe}, which is not installed. "
@@ -72,6 +75,7 @@ def installed_recipe(artifact: Artifact) -> Recipe:
 
 
 def unknown_model(name: str) -> InputError:
+    """The error for a name that no recipe has, with the nearest one as a suggestion."""
     known = {alias: recipe.name for recipe in recipes() for alias in recipe.names}
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
     hint = f" Did you mean {known[nearest[0]]}?" if nearest else ""

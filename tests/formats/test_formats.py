@@ -69,7 +69,7 @@ def test_a_later_release_launches_kernels_in_the_shape_that_they_were_built_for(
         assert engine.generate(prompt="Read", max_new_tokens=3).token_ids == expected
 
 
-def test_rebuilt_for_another_card_it_gives_its_tokens_on_both_devices(pack, cuda, tmp_path):
+def test_rebuilt_for_another_gpu_it_gives_its_tokens_on_both_devices(pack, cuda, tmp_path):
     cuda.gpu.architecture = 86
     result = oar_build("rebuild", pack, "--target=sm86", "--output", rebuilt := tmp_path / "rebuilt.oar")
     assert result.exit_code == 0 and is_of_this_release(rebuilt), result.stderr

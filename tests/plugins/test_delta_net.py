@@ -122,7 +122,7 @@ def test_a_draft_that_is_not_finite_does_not_reach_the_rows_before_it(gpu):
         assert np.isfinite(output).all(1).tolist() == [True, True, True, False, False]
 
 
-def test_the_matrix_moves_in_128_bit_pieces_and_prefill_spreads_over_a_card():
+def test_the_matrix_moves_in_128_bit_pieces_and_prefill_spreads_over_a_gpu():
     plugin = DeltaNet(1, *PUBLISHED, 1e-6)
     ptx = nvrtc.compile_kernel(plugin.source(), 89).ptx
     assert ptx.count(b"st.global.v4") >= 128 * 128 // plugin.threads // 4

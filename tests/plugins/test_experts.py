@@ -51,7 +51,7 @@ def test_a_row_reads_only_its_own_experts_and_ignores_the_other_rows(gpu):
 
 @pytest.mark.parametrize("kernel", [ExpertsUp, ExpertsDown])
 @pytest.mark.parametrize("quantized", [False, True])
-def test_the_published_size_fills_a_large_card_with_wide_loads_and_no_spill(kernel, quantized):
+def test_the_published_size_fills_a_large_gpu_with_wide_loads_and_no_spill(kernel, quantized):
     plugin = kernel(1, "bf16", quantized, **PUBLISHED)
     compiled = nvrtc.compile_kernel(plugin.source(), 89)
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", compiled.log)) == {"0"}

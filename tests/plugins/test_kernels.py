@@ -1,4 +1,4 @@
-"""The real .cu sources: through NVRTC for every card, and on the host against their twins."""
+"""The real .cu sources: through NVRTC for every GPU, and on the host against their twins."""
 
 import re
 import subprocess
@@ -29,7 +29,7 @@ def test_every_kernel_has_cases():
 
 @pytest.mark.parametrize("sizes", ["first", pytest.param("every", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("group", GROUPS)
-def test_compiles_for_every_card_with_no_spill_or_warning(group, sizes):
+def test_compiles_for_every_gpu_with_no_spill_or_warning(group, sizes):
     assert nvrtc.ARCHITECTURES == (80, 86, 89, 90, 120)
     plugins = list(distinct_plugins(group))
     for plugin in plugins if sizes == "every" else {each.name: each for each in plugins[::-1]}.values():
@@ -87,7 +87,7 @@ def test_seeded_inputs_match_the_twins(gpu, cuda, backwards):
         kernel_cases.attention_case(plugin, rng.permutation(rows), seed).check(gpu)
 
 
-def test_attention_uses_128_bit_loads_and_fills_a_large_card():
+def test_attention_uses_128_bit_loads_and_fills_a_large_gpu():
     plugin = cases("attention")["long"].plugin
     assert b"ld.global.v4" in nvrtc.compile_kernel(plugin.source(), 89).ptx
     assert np.prod(plugin.grid) >= 2 * 132

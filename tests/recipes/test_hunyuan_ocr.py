@@ -14,7 +14,7 @@ from PIL import Image
 from transformers import HunYuanVLImageProcessorPil
 from transformers.models.hunyuan_vl.modeling_hunyuan_vl import HunYuanVLVisionPatchEmbed
 
-from oar_builder.build import Settings, _Job, _memory_note
+from oar_builder.build import Settings, _Build, _memory_note
 from oar_builder.checkpoint import Checkpoint, source
 from oar_builder.checkpoint.prompt_check import template_warning
 from oar_builder.trt.backend import Backend
@@ -241,7 +241,7 @@ def test_the_draft_is_part_of_the_cache_key(copy, tmp_path, pinned):
     model, backend = "HunyuanOCR" if pinned else str(copy), Backend("rtx", ())
 
     def key(draft):
-        return _Job(locate(model, draft=draft), Settings(model), backend, lambda message: None).key
+        return _Build(locate(model, draft=draft), Settings(model), backend, lambda message: None).key
 
     other = str(write_dflash(tmp_path / "other", rope_theta=500.0))
     keys = [key(None), key("none"), key(other)]

@@ -22,6 +22,7 @@ def source_files(*modules: str) -> list[Path]:
 
 
 def code_digest(*modules: str) -> str:
+    """The SHA-256 of `source_files`."""
     digest = hashlib.sha256()
     for path in source_files(*modules):
         digest.update(path.read_bytes())

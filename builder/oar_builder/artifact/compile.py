@@ -26,11 +26,30 @@ from .publish import check_space
 Report = Callable[[str], None]
 
 
+def compile_blueprint(
+    blueprint: Blueprint, folder: Path, weights: Container[str], report: Report
+) -> dict[str, Any]:
+    """Writes the engines and kernels, and returns the fields of the manifest that describe them."""
+    backend = blueprint.backend
+    architectures = backend.targets or nvrtc.ARCHITECTURES
+    engines = compile_engines(blueprint, folder, report)
+    compile_kernels(blueprint, folder, architectures, report)
+    return {
+        "backend": {"name": backend.name, "version": backend.version},
+        "targets": list(backend.targets),
+        "cuda": nvrtc.version(),
+        "kernel_targets": list(architectures),
+        "engines": engines,
+        "programs": finish_programs(blueprint, engines, weights),
+    }
+
+
 def compile_engine(backend: Backend, engine: Engine) -> Plan:
     return backend.compile(engine.segment.network, engine.segment.profile_shapes(), engine.title)
 
 
 def compile_engines(blueprint: Blueprint, folder: Path, report: Report) -> dict[str, dict[str, Any]]:
+    """Writes each engine's plan and network, and returns what its build log says."""
     (folder / "engines").mkdir()
     engines = {}
     for number, (name, engine) in enumerate(blueprint.engines.items(), 1):
@@ -43,7 +62,7 @@ def compile_engines(blueprint: Blueprint, folder: Path, report: Report) -> dict[
 
 
 def compile_kernels(blueprint: Blueprint, folder: Path, architectures: Sequence[int], report: Report) -> None:
-    """A cubin for each architecture, and the oldest one's PTX for cards that come later."""
+    """Writes a cubin for each architecture, and the oldest one's PTX for later GPUs."""
     for number, (name, plugin) in enumerate(blueprint.kernels.items(), 1):
         report(f"Compiling kernel {number} of {len(blueprint.kernels)} ({plugin.name})")
         try:
@@ -59,6 +78,7 @@ def compile_kernels(blueprint: Blueprint, folder: Path, architectures: Sequence[
 
 
 def write_weights(blueprint: Blueprint, folder: Path, report: Report) -> None:
+    """Writes the weights in their stored types, one tensor at a time."""
     storage = blueprint.storage
     # Widest type first, so that every tensor in the file is aligned for its type.
     names = sorted(storage.weights, key=lambda name: -DTYPES[storage.spec(name).dtype].itemsize)
@@ -95,15 +115,15 @@ def finish_programs(
     programs = {}
     for name, steps in blueprint.programs.items():
         runs = [step for step in steps if isinstance(step, RunEngine)]
-        theirs = sum(len(engines[step.engine]["kernels"]) for step in runs)
-        ours = sum(isinstance(step, LaunchKernel) for step in steps)
+        in_engines = sum(len(engines[step.engine]["kernels"]) for step in runs)
+        plugins = sum(isinstance(step, LaunchKernel) for step in steps)
         copied = 2 * sum(  # a copy is written, and then read
             engines[step.engine]["copies"].get(f"in{index}", 0)
             for step in runs
             for index in matrices[step.engine]
             if step.inputs[index].buffer in weights
         )
-        costs = theirs + ours, blueprint.weight_bytes[name] + copied, copied
+        costs = in_engines + plugins, blueprint.weight_bytes[name] + copied, copied
         groups = blueprint.fused.get(name, [])
         fused = tuple(chain(*groups)), tuple(map(len, groups))
         programs[name] = Program(tuple(steps), *costs, *fused, blueprint.unfused.get(name))

@@ -1,4 +1,4 @@
-"""Lists and removes what oar-trt keeps under $OAR_HOME/engines. What it does not recognise, it leaves."""
+"""The engine cache under $OAR_HOME/engines: listing and removing entries. What it does not recognise, it leaves."""
 
 import re
 import shutil
@@ -22,6 +22,8 @@ _WRITING_SECONDS = 3600  # a runtime cache is written with no lock, so only age 
 
 @dataclass(frozen=True)
 class Entry:
+    """A folder or file in the engine cache. `litter` is what an interrupted build left."""
+
     kind: str  # engine, pack, runtime cache or litter
     path: Path
     size: int  # bytes
@@ -30,7 +32,7 @@ class Entry:
     owner: Path | None  # the folder whose lock guards it
 
     def remove(self) -> bool:
-        """False if a build or an unpacking is at work on it."""
+        """Deletes the entry. Returns False if a build or an unpacking is at work on it."""
         if self.owner is None:
             self.path.unlink(missing_ok=True)
             return True
@@ -49,7 +51,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    """The longest unused come first."""
+    """Lists the engine cache, least recently used first."""
     found = [*_folders(engines_folder(), "engine", _ENGINE), *_folders(packs_folder(), "pack", _PACK)]
     return sorted([*found, *_runtime_caches()], key=lambda entry: entry.used)
 

@@ -19,7 +19,7 @@ XZ_MAGIC = b"\xfd7zXZ\0"
 
 
 def write_pack(artifact: Artifact, file: Path, *, compress: bool = False, force: bool = False) -> None:
-    """One artifact always gives the same bytes: no time, owner or mode of its files goes in."""
+    """Writes an artifact as a tar file. It always gives the same bytes: no time, owner or mode goes in."""
     check_output(file, artifact, force)
     artifact.check(weights=True)
     file = Path(os.path.realpath(file))
@@ -39,7 +39,7 @@ def write_pack(artifact: Artifact, file: Path, *, compress: bool = False, force:
 
 
 def check_output(file: Path, artifact: Artifact, force: bool) -> None:
-    """Only a pack is ever replaced, and one of a different build only on request."""
+    """Raises unless `file` may be written. Only a pack is replaced, and one of another build only with `force`."""
     if file.resolve().is_relative_to(artifact.path.resolve()):
         raise InputError(f"{file} is inside the artifact, which never changes. Choose another --output.")
     if not file.exists():
@@ -56,5 +56,6 @@ def check_output(file: Path, artifact: Artifact, force: bool) -> None:
 
 
 def is_compressed(file: Path) -> bool:
+    """Whether a pack is compressed with xz."""
     with file.open("rb") as stream:
         return stream.read(len(XZ_MAGIC)) == XZ_MAGIC

@@ -1,7 +1,6 @@
 """Puts a finished artifact in place in one step, whatever happens to the build and whoever else is building."""
 
 import errno
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from oar_runtime.artifact import MANIFEST, Artifact
+from oar_runtime.artifact.pack import sync_files, whole_artifact
 from oar_runtime.errors import ArtifactError, InputError
 from oar_runtime.home import beside, is_cached, mark_used
 
@@ -36,7 +36,7 @@ def publish(
             try:
                 staging.mkdir()
                 write(staging)
-                _flush(staging)
+                sync_files(staging)
                 if destination.exists():
                     destination.rename(displaced)
                 staging.rename(destination)
@@ -46,6 +46,7 @@ def publish(
 
 
 def check_space(folder: Path, needed: int) -> None:
+    """Raises unless the folder's disk has `needed` bytes free."""
     if (free := shutil.disk_usage(folder).free) < needed:
         raise BuildError(
             f"The disk that holds {folder.parent} is too full: the weights need {needed / 1e9:.2f} GB, and "
@@ -54,12 +55,9 @@ def check_space(folder: Path, needed: int) -> None:
 
 
 def _is_current(destination: Path, key: str) -> bool:
-    try:
-        artifact = Artifact.open(destination)
-        artifact.check(weights=False)
-    except (ArtifactError, OSError):
+    if not (artifact := whole_artifact(destination)):
         return False
-    # A cache entry that was rebuilt in its place, to suit this machine, still answers for its first key.
+    # An engine cache entry that was rebuilt in its place, to suit this machine, still answers for its first key.
     return artifact.manifest.key == key or (is_cached(destination) and destination.name.endswith(key))
 
 
@@ -100,6 +98,7 @@ def _locked(destination: Path, report: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def disk_errors(destination: Path) -> Iterator[None]:
+    """Turns an OSError into a BuildError that says what to do."""
     try:
         yield
     except OSError as error:
@@ -110,14 +109,6 @@ def disk_errors(destination: Path) -> Iterator[None]:
         raise BuildError(
             f"Could not write {destination}: {cause} choose another place with --output or OAR_HOME."
         ) from error
-
-
-def _flush(folder: Path) -> None:
-    """So that a power cut after the rename cannot leave files that are named but empty."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
 
 
 def _remove(*folders: Path) -> None:

@@ -1,4 +1,4 @@
-"""Compiles an artifact again for another TensorRT, backend or card, with no checkpoint and no recipe."""
+"""Compiles an artifact again for another TensorRT, backend or GPU, with no checkpoint and no recipe."""
 
 import hashlib
 import math
@@ -39,21 +39,21 @@ def rebuild(
     force: bool = False,
     report: Report = lambda message: None,
 ) -> Path:
-    """A folder gives a folder, and a pack a pack. Without `output`, the result takes the original's place."""
+    """Recompiles a folder to a folder, or a pack to a pack. Without `output`, the result replaces the original."""
     if output is None:
         _check_changeable(artifact)
-    job = Recompilation(artifact, _backend(artifact, backend, target), report)
+    planned = Recompilation(artifact, _backend(artifact, backend, target), report)
     destination = Path(os.path.realpath(output or artifact.origin or artifact.path))
     force = force or output is None
     if artifact.origin is None:
-        publish(destination, job.key, job.write, force=force, report=report)
+        publish(destination, planned.key, planned.write, force=force, report=report)
         return destination
 
-    check_output(destination, replace(artifact, manifest=replace(artifact.manifest, key=job.key)), force)
+    check_output(destination, replace(artifact, manifest=replace(artifact.manifest, key=planned.key)), force)
     with disk_errors(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", f".{destination.name}.", destination.parent) as work:
-            job.write(Path(work))
+            planned.write(Path(work))
             report(f"Packing {destination}")
             write_pack(Artifact.open(work), destination, compress=is_compressed(artifact.origin), force=force)
     return destination
@@ -68,7 +68,7 @@ def _check_changeable(artifact: Artifact) -> None:
 
 
 def _backend(artifact: Artifact, name: str | None, target: Sequence[str]) -> Backend:
-    """What is not named stays as it was, but classic TensorRT always builds for this machine's card."""
+    """What is not named stays as it was, but classic TensorRT always builds for this machine's GPU."""
     manifest = artifact.manifest
     name = name or manifest.backend["name"]
     if not target and name == manifest.backend["name"] == "rtx":
@@ -78,6 +78,8 @@ def _backend(artifact: Artifact, name: str | None, target: Sequence[str]) -> Bac
 
 @dataclass(frozen=True)
 class Recompilation:
+    """One artifact's build from another artifact: its cache key, and how to write it."""
+
     artifact: Artifact
     backend: Backend
     report: Report
@@ -102,10 +104,7 @@ class Recompilation:
             replace(self, artifact=detector).write(folder / LAYOUT)
 
         with backend.building(exact=manifest.exact):
-            blueprint = self._blueprint()
-            engines = compiler.compile_engines(blueprint, folder, self.report)
-        architectures = backend.targets or nvrtc.ARCHITECTURES
-        compiler.compile_kernels(blueprint, folder, architectures, self.report)
+            compiled = compiler.compile_blueprint(self._blueprint(), folder, artifact.weights, self.report)
 
         carried = [name for name in manifest.files if not name.startswith(COMPILED)]
         check_space(folder, sum(manifest.files[name]["bytes"] for name in carried))
@@ -113,17 +112,7 @@ class Recompilation:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(artifact.path / name, folder / name)
         self.report("Computing checksums")
-        replace(
-            manifest,
-            key=self.key,
-            backend={"name": backend.name, "version": backend.version},
-            targets=list(backend.targets),
-            cuda=nvrtc.version(),
-            kernel_targets=list(architectures),
-            engines=engines,
-            programs=compiler.finish_programs(blueprint, engines, artifact.weights),
-            files=describe_files(folder),
-        ).write(folder)
+        replace(manifest, key=self.key, files=describe_files(folder), **compiled).write(folder)
 
     def _blueprint(self) -> Blueprint:
         """Networks come from the artifact. Kernels come from the installed sources, as their launches do."""

@@ -9,6 +9,7 @@ from oar_runtime.artifact.program import LaunchKernel, RunEngine
 
 
 def summarize(artifact: Artifact) -> dict[str, Any]:
+    """An artifact's limits, targets, device memory and programs, as JSON data."""
     manifest, memory = artifact.manifest, artifact.device_memory
     programs = {}
     for name, program in manifest.programs.items():

@@ -22,7 +22,7 @@ Model = TypeVar("Model")
 
 
 class Checkpoint:
-    """Remembers which tensors a recipe has taken, so that one it does not know fails the build."""
+    """A checkpoint's config and tensors. It tracks which a recipe takes, so that an unknown one fails the build."""
 
     def __init__(self, folder: Path, files: Sequence[str], optional_files: Sequence[str] = ()) -> None:
         self.folder = folder
@@ -44,6 +44,7 @@ class Checkpoint:
         return name in self._tensors
 
     def take(self, name: str, *shape: int) -> Weight:
+        """The named tensor, which must have this shape. Its values are not read yet."""
         if (tensor := self._tensors.get(name)) is None:
             raise InputError(
                 f"{self.folder} has no tensor {name}. Check that the weights are whole and belong to config.json."
@@ -61,10 +62,11 @@ class Checkpoint:
         return Weight(name, shape, tensor.map)
 
     def ignore(self, pattern: str) -> None:
-        """For tensors that are known to be unused, whether or not they are there."""
+        """Marks the tensors that match a regular expression as unused on purpose, if there are any."""
         self._unused = {name for name in self._unused if not re.fullmatch(pattern, name)}
 
     def check_all_used(self) -> None:
+        """Raises if any tensor was neither taken nor ignored."""
         if self._unused:
             raise InputError(
                 f"{self.folder} has tensors that the recipe does not know: {_some(sorted(self._unused))}. "
@@ -72,6 +74,7 @@ class Checkpoint:
             )
 
     def load_draft(self, load: Callable[["Checkpoint"], Model]) -> Model | None:
+        """Calls `load` on the draft model's checkpoint, if there is one."""
         if self.draft is None:
             return None
         with draft_errors():
@@ -80,6 +83,7 @@ class Checkpoint:
         return model
 
     def digest(self) -> str:
+        """The SHA-256 of the files' contents, with the draft model's."""
         digests = [(name, file_digest(self.folder / name)) for name in (*self.files, *self._shards)]
         digests += [("draft", self.draft.digest())] if self.draft else []
         return hashlib.sha256(repr(digests).encode()).hexdigest()
@@ -87,7 +91,7 @@ class Checkpoint:
 
 @contextmanager
 def draft_errors() -> Iterator[None]:
-    """A draft only adds speed, so a fault in one always has a second remedy."""
+    """Adds to an InputError that the build can do without the draft model, which only adds speed."""
     try:
         yield
     except InputError as error:
@@ -95,6 +99,7 @@ def draft_errors() -> Iterator[None]:
 
 
 def weight_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's safetensors files."""
     if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE_FILE]
     shards = sorted(set(map(str, Config.read(folder / INDEX).section("weight_map").values.values())))

@@ -10,6 +10,7 @@ from oar_runtime.processor.chat_template import render_chat
 
 
 def check_tokens(processor: Processor, vocab: int) -> None:
+    """Raises unless the tokenizer's ids and the stop tokens fit the model."""
     if (highest := max(processor.tokenizer.get_vocab().values())) >= vocab:
         raise InputError(
             f"tokenizer.json has the id {highest}, but the model has {vocab} tokens. "
@@ -20,7 +21,7 @@ def check_tokens(processor: Processor, vocab: int) -> None:
 
 
 def template_warning(processor: Processor, folder: Path, text: str) -> str | None:
-    """The recipe's prompt is the one that we test, so a chat template that differs only earns a warning."""
+    """A warning if the chat template gives another prompt than the recipe's, which is the one that we test."""
     if not (path := folder / "chat_template.jinja").is_file():
         return None
     content = [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]

@@ -1,16 +1,19 @@
-"""From what the user typed to a recipe and a checkpoint folder."""
+"""Finds the recipe and the checkpoint for a model's name, repository or folder, and downloads what is needed."""
 
+import errno
 import logging
 import os
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from oar_runtime.artifact import MANIFEST
 from oar_runtime.config import Config
-from oar_runtime.errors import InputError
+from oar_runtime.errors import InputError, install_command
 from oar_runtime.recipe import Recipe, find_recipe, recipes, unknown_model
 
 from ..errors import BuildError
@@ -23,6 +26,8 @@ HUBS = ("huggingface", "modelscope")
 
 @dataclass(frozen=True)
 class Source:
+    """Where a checkpoint is, and the recipe that builds it."""
+
     recipe: Recipe
     model: str  # a folder, or a repository on `hub`
     hub: str | None = None
@@ -46,6 +51,7 @@ class Source:
         return self.draft if self.draft in (None, "none") else self._open_draft(Path(self.draft)).digest()
 
     def open(self, also: Sequence[str] = ()) -> Checkpoint:
+        """Opens the checkpoint, after downloading it and the files in `also` if it is on a hub."""
         recipe = self.recipe
         repos = {recipe.repo.lower(), (recipe.modelscope_repo or recipe.repo).lower()}
         published = self.hub is not None and self.model.lower() in repos  # not someone's own copy
@@ -80,6 +86,7 @@ class Source:
 
 
 def locate(model: str, recipe_name: str | None, hub: str, revision: str | None) -> Source:
+    """Resolves `--model` to a Source. It downloads only the config of an unknown repository."""
     recipe = None
     if recipe_name is not None and (recipe := find_recipe(recipe_name)) is None:
         raise unknown_model(recipe_name)
@@ -132,29 +139,23 @@ def _warn_of_another_model(folder: Path, recipe: Recipe) -> None:
 
 
 def _download(hub: str, repo: str, revision: str | None, files: Sequence[str]) -> Path:
-    client = _modelscope() if hub == "modelscope" else _huggingface()
+    download = _client(hub)
     try:
-        return Path(client(repo, revision, list(files)))
+        return Path(download(repo, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # the clients pass on whatever their HTTP libraries raise
         raise _explain(error, hub, repo, revision) from error
 
 
-def _huggingface() -> Callable[[str, str | None, list[str]], str]:
-    from huggingface_hub import snapshot_download
+def _client(hub: str) -> Callable[..., Any]:
+    if hub != "modelscope":
+        import huggingface_hub
 
-    return lambda repo, revision, files: snapshot_download(repo, revision=revision, allow_patterns=files)
-
-
-def _modelscope() -> Callable[[str, str | None, list[str]], str]:
+        return huggingface_hub.snapshot_download
     try:
         from modelscope import snapshot_download
     except ImportError as error:
-        raise InputError(
-            "--source modelscope needs its client. Run `pip install '.[modelscope]'`."
-        ) from error
-    return lambda repo, revision, files: snapshot_download(
-        repo, revision=revision, allow_patterns=files, local_files_only=_offline()
-    )
+        raise InputError(f"ModelScope needs its client. Run {install_command('modelscope')}.") from error
+    return partial(snapshot_download, local_files_only=_offline())
 
 
 def _offline() -> bool:
@@ -162,25 +163,27 @@ def _offline() -> bool:
 
 
 def _explain(error: BaseException, hub: str, repo: str, revision: str | None) -> Exception:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
-    kinds = {type(cause).__name__ for cause in causes}
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     folder = "pass a folder that holds the checkpoint"
 
-    if any("No space left" in str(cause) or "quota exceeded" in str(cause) for cause in causes):
+    # The hub's Rust downloader passes on the system's message with no errno, so only the text tells.
+    if any(os.strerror(code) in str(cause) for cause in causes for code in (errno.ENOSPC, errno.EDQUOT)):
         cache = "MODELSCOPE_CACHE" if hub == "modelscope" else "HF_HOME"
         return BuildError(f"The disk filled up while downloading {repo}. Free some space, or move {cache}.")
     if _offline():
         return InputError(
             f"{repo} is not in the local cache, and HF_HUB_OFFLINE is set. Unset it, or {folder}."
         )
-    if "GatedRepoError" in kinds:
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
         return InputError(f"{repo} is gated. Accept its terms on its page, then set HF_TOKEN.")
-    if "RevisionNotFoundError" in kinds:
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
         return InputError(f"{repo} has no revision {revision}. Pass another with --revision.")
-    if "RepositoryNotFoundError" in kinds or 404 in statuses:
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes) or 404 in statuses:
         return InputError(f"{unknown_model(repo)} If it is a private repository on {hub}, log in first.")
     if refused := statuses & {401, 403}:
         return InputError(

@@ -21,12 +21,16 @@ from .program import ProgramBuilder, Storage
 
 @dataclass(frozen=True)
 class Engine:
+    """A TensorRT network that is to be compiled to one plan."""
+
     title: str  # the first program to use it
     segment: Segment
     network: Network
 
 
 class Blueprint:
+    """An artifact's programs, buffers and weights, defined but not yet compiled."""
+
     def __init__(self, backend: Backend, dtype: str, quantize: str | None = None) -> None:
         self.backend, self.storage, self.quantize = backend, Storage(dtype), quantize
         self.programs: dict[str, list[Step]] = {}
@@ -44,6 +48,7 @@ class Blueprint:
 
     @contextmanager
     def program(self, name: str, **dims: Profile) -> Iterator[ProgramBuilder]:
+        """Defines a program from what the `with` block does. `dims` bounds each row count that varies."""
         builder = ProgramBuilder(name, self.backend, self.storage, dims)
         # A tower is bound by arithmetic, so fewer bytes would buy only error.
         if not name.startswith("vision"):
@@ -120,11 +125,11 @@ class Blueprint:
         elif isinstance(step, RunEngine):
             network = self.engines[step.engine].network
             lookups = network.lookups()
-            most = max((profile[2] for name, profile in dims.items() if name != "past"), default=1)
+            max_rows = max((profile[2] for name, profile in dims.items() if name != "past"), default=1)
             for index, view in enumerate(step.inputs):
                 if spec := weights.get(view.buffer):
                     shapes = [
-                        [most if n < 0 else n for n in node["shape"]] for node in lookups.get(index, [])
+                        [max_rows if n < 0 else n for n in node["shape"]] for node in lookups.get(index, [])
                     ]
                     taken = sum(Spec(spec.dtype, (math.prod(shape),)).nbytes for shape in shapes)
                     total += min(taken or spec.nbytes, spec.nbytes)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Product:
+class LinearOp:
     """A linear layer. With `gated`, SwiGLU of two: 8-bit ones are joined in `weight`, and 16-bit ones are not."""
 
     x: "Tensor"
@@ -34,36 +34,48 @@ class Normed:
 
 @dataclass(frozen=True)
 class Activated:
+    """An activation."""
+
     x: "Tensor"
     kind: Literal["sigmoid", "gelu"]
 
 
 @dataclass(frozen=True)
 class Added:
+    """The sum of two tensors of one shape."""
+
     left: "Tensor"
     right: "Tensor"
 
 
 @dataclass(frozen=True)
 class Multiplied:
+    """A tensor times another of its shape, or times a number."""
+
     left: "Tensor"
     right: "Tensor | float"
 
 
 @dataclass(frozen=True)
 class Gathered:
+    """Rows of a table."""
+
     table: "Tensor"
     indices: "Tensor"
 
 
 @dataclass(frozen=True)
 class FirstRows:
+    """A tensor's first rows."""
+
     x: "Tensor"
 
 
 @dataclass(frozen=True)
 class SideBySide:
+    """A concatenation along the last axis."""
+
     parts: "tuple[Tensor, ...]"
 
 
-Fusible = Product | Normed | Activated | Added | Multiplied | Gathered | FirstRows | SideBySide
+Fusible = LinearOp | Normed | Activated | Added | Multiplied | Gathered | FirstRows | SideBySide

@@ -12,7 +12,7 @@ from oar_plugins.plugin import OverLanes
 from oar_runtime.artifact.program import Copy, LaunchKernel, Spec, Step, View
 
 from ..trt.segment import Segment
-from .fusible import Activated, Added, FirstRows, Gathered, Multiplied, Normed, Product, SideBySide
+from .fusible import Activated, Added, FirstRows, Gathered, LinearOp, Multiplied, Normed, SideBySide
 from .program import ProgramBuilder
 from .tensor import Tensor
 from .weight import Weight
@@ -44,7 +44,7 @@ def fused_steps(program: ProgramBuilder) -> list[list[Step]]:
 
 
 class _Lowering:
-    """One network as launches. Each product takes in the norms before it and what is done to it afterwards."""
+    """One network as launches. Each matmul takes in the norms before it and what is done to it afterwards."""
 
     def __init__(self, program: ProgramBuilder, segment: Segment) -> None:
         self.steps: list[Step] = []
@@ -52,8 +52,8 @@ class _Lowering:
         results = program.results[segment]
         self._targets = dict(reversed(results))
         self._computed: dict[Tensor, View] = {}
-        # Products go first, since their prologues give most of the other results on the way.
-        for tensor, target in sorted(results, key=lambda result: not isinstance(result[0].op, Product)):
+        # Matmuls go first, since their prologues give most of the other results on the way.
+        for tensor, target in sorted(results, key=lambda result: not isinstance(result[0].op, LinearOp)):
             if (view := self._view(tensor)) != target:
                 self.steps.append(Copy(view, target))
 
@@ -84,14 +84,14 @@ class _Lowering:
         if tensor.rank != 2 or tensor.op is None:
             raise _no_kernel(tensor)
         match tensor.op:
-            case Product():
+            case LinearOp():
                 self._matmul(tensor, tensor.op)
-            case Activated(x, "gelu") if isinstance(product := self._inner(x), Product):
-                self._matmul(tensor, product, gelu=True)
-            case Added(residual, branch) if isinstance(product := self._inner(branch), Product):
-                self._matmul(tensor, product, residual, added=True)
-            case Multiplied(operand, Tensor() as gate) if product := self._sigmoid_of_product(gate):
-                self._matmul(tensor, product, operand, sigmoid_gate=True)
+            case Activated(x, "gelu") if isinstance(linear := self._inner(x), LinearOp):
+                self._matmul(tensor, linear, gelu=True)
+            case Added(residual, branch) if isinstance(linear := self._inner(branch), LinearOp):
+                self._matmul(tensor, linear, residual, added=True)
+            case Multiplied(operand, Tensor() as gate) if linear := self._sigmoid_of_linear(gate):
+                self._matmul(tensor, linear, operand, sigmoid_gate=True)
             case FirstRows(x):
                 self._computed[tensor] = self._view(x)._replace(rows=tensor.shape[0])
             case SideBySide(parts):
@@ -105,22 +105,22 @@ class _Lowering:
                 raise _no_kernel(tensor)
         return self._computed[tensor]
 
-    def _sigmoid_of_product(self, gate: Tensor) -> Product | None:
+    def _sigmoid_of_linear(self, gate: Tensor) -> LinearOp | None:
         match self._inner(gate):
-            case Activated(x, "sigmoid") if isinstance(product := self._inner(x), Product):
-                return product
+            case Activated(x, "sigmoid") if isinstance(linear := self._inner(x), LinearOp):
+                return linear
         return None
 
     def _matmul(
-        self, result: Tensor, product: Product, operand: Tensor | None = None, **epilogue: bool
+        self, result: Tensor, linear: LinearOp, operand: Tensor | None = None, **epilogue: bool
     ) -> None:
-        x, quantized = product.x, product.scales is not None
+        x, quantized = linear.x, linear.scales is not None
         prologue, arguments = self._prologue(x)
-        channels = product.weight.shape[quantized] // (2 if quantized and product.gated else 1)
+        channels = linear.weight.shape[quantized] // (2 if quantized and linear.gated else 1)
         sizes = (x.shape[0], x.dtype, x.shape[1], result.shape[1], result.dtype, channels - result.shape[1])
-        epilogue |= {"biased": product.bias is not None, "gated": product.gated}
+        epilogue |= {"biased": linear.bias is not None, "gated": linear.gated}
         plugin = _declare(Matmul, *sizes, quantized, **prologue, **epilogue)
-        arguments |= {name: getattr(product, name) for name in ("weight", "up_weight", "scales", "bias")}
+        arguments |= {name: getattr(linear, name) for name in ("weight", "up_weight", "scales", "bias")}
         arguments |= {"operand": self._view(operand) if operand else None, "output": self._place(result)}
         self.steps.append(_launch(self._program, plugin, arguments))
 
@@ -173,11 +173,8 @@ def _no_kernel(tensor: Tensor) -> UnfusibleError:
 
 def _joins(post: object, norm: Normed) -> bool:
     """Whether a norm on a branch can share a prologue with the norm after the residual add."""
-    return isinstance(post, Normed) and (post.bias, post.epsilon, post.offset) == (
-        None,
-        norm.epsilon,
-        norm.offset,
-    )
+    settings = (None, norm.epsilon, norm.offset)
+    return isinstance(post, Normed) and (post.bias, post.epsilon, post.offset) == settings
 
 
 def _norm_settings(norm: Normed) -> tuple[dict[str, Any], Arguments]:

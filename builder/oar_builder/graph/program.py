@@ -43,8 +43,9 @@ class Storage:
 
 
 class ProgramBuilder:
+    """Records one program's steps as a forward pass runs. `dims` bounds each row count that varies."""
+
     def __init__(self, name: str, backend: Backend, storage: Storage, dims: Mapping[str, Profile]) -> None:
-        """`dims` bounds each row count that varies from run to run."""
         self.name, self.backend, self.storage, self.dims = name, backend, storage, dims
         self.dtype = storage.dtype
         self.quantize: str | None = None  # how its Linear layers store their weights
@@ -96,7 +97,7 @@ class ProgramBuilder:
             tensor.view = tensor.view or target.view
 
     def write_unaligned(self, tensor: Tensor, buffer: str, rows: str, start: str) -> None:
-        """For a start that may be any row. Unless all rows are aligned, that takes a temporary and a copy."""
+        """Like `write`, from any row. Unless all rows are aligned, that takes a temporary and a copy."""
         if self.spec(buffer).row_bytes % ALIGNMENT == 0:
             return self.write(tensor, buffer, rows, start)
         staging = self.temporary(Spec(tensor.dtype, (self.dims[rows][2], *tensor.shape[1:])))
@@ -107,7 +108,7 @@ class ProgramBuilder:
         """Launches a kernel on the parameters that it reads or updates, and returns its outputs.
 
         With `rows`, that dim counts the rows of its outputs and of every varying tensor that crosses the cut.
-        The kernel is declared for the most rows, and must learn the live count from an operand.
+        The kernel is declared for the maximum of rows, and must learn the live count from an operand.
         """
         self._cut_rows = rows
         given = iter(operands)

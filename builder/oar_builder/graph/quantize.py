@@ -15,6 +15,7 @@ CHANNELS_PER_BLOCK = 256  # a head is never held whole in float32
 
 
 def check_scheme(scheme: str | None, targets: Sequence[int]) -> None:
+    """Raises unless `--quantize` names a scheme that every target supports."""
     if scheme is not None and scheme not in LARGEST:
         raise InputError(f"--quantize takes {' or '.join(LARGEST)}, not {scheme!r}.")
     if scheme == "fp8" and (old := [f"sm{target}" for target in targets if target < MIN_FP8]):
@@ -27,7 +28,7 @@ def check_scheme(scheme: str | None, targets: Sequence[int]) -> None:
 def quantized(weight: Weight, scheme: str, dtype: str) -> tuple[Weight, Weight]:
     """For [out, in]: codes [in, out] and scales [out] in `dtype`, whose product is nearly its transpose.
 
-    TensorRT fuses 8-bit weights into a product only in that layout. It would copy the other on every call.
+    TensorRT fuses 8-bit weights into a matmul only in that layout. It would copy the other on every call.
     """
     outputs, inputs = weight.shape
     blocks = [slice(at, at + CHANNELS_PER_BLOCK) for at in range(0, outputs, CHANNELS_PER_BLOCK)]
@@ -50,8 +51,8 @@ def quantized(weight: Weight, scheme: str, dtype: str) -> tuple[Weight, Weight]:
 
 def _scales(channels: np.ndarray, scheme: str, dtype: str) -> np.ndarray:
     """In float32. Writing them refuses NaN and overflow, as it does for any weight."""
-    least = 2.0**-24 if dtype == "fp16" else 2.0**-126  # TensorRT wants a positive scale, even for zeros
-    return np.maximum(np.abs(channels).max(1) / LARGEST[scheme], least)
+    floor = 2.0**-24 if dtype == "fp16" else 2.0**-126  # TensorRT wants a positive scale, even for zeros
+    return np.maximum(np.abs(channels).max(1) / LARGEST[scheme], floor)
 
 
 def _codes(channels: np.ndarray, scheme: str, dtype: str) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Tensors and their operations. Each one adds TensorRT layers to the program's current network."""
+"""Tensors and their operations. Each one adds TensorRT layers to the program's current network.
+
+A new operation is a method here. If its layer is new too, it needs a reader in trt/readback.py, a writer in
+trt/replay.py, and a NumPy form in the runtime's devices/cpu/operations.py.
+"""
 
 import itertools
 import math
@@ -104,7 +108,7 @@ class Tensor:
     # Element by element, with broadcasting.
 
     def combine(self, operation: str, other: Operand) -> "Tensor":
-        """`operation` is a member of ElementWiseOperation."""
+        """An elementwise operation, named as a member of ElementWiseOperation."""
         kind = getattr(self.trt.ElementWiseOperation, operation)
         return self.layer("add_elementwise", self, self.lift(other), kind)
 
@@ -137,14 +141,14 @@ class Tensor:
         return self.combine("MIN", other)
 
     def unary(self, operation: str) -> "Tensor":
-        """`operation` is a member of UnaryOperation."""
+        """A unary operation, named as a member of UnaryOperation."""
         return self.layer("add_unary", self, getattr(self.trt.UnaryOperation, operation))
 
     def rsqrt(self) -> "Tensor":
         return self.unary("SQRT").unary("RECIP")
 
     def activation(self, kind: str) -> "Tensor":
-        """`kind` is a member of ActivationType."""
+        """An activation, named as a member of ActivationType."""
         return self.layer("add_activation", self, getattr(self.trt.ActivationType, kind))
 
     def relu(self) -> "Tensor":
@@ -162,12 +166,13 @@ class Tensor:
         return self.activation("GELU_ERF").made_by(Activated(self, "gelu"))
 
     def where(self, condition: "Tensor", otherwise: Operand) -> "Tensor":
+        """This tensor where `condition` holds, and `otherwise` elsewhere."""
         return self.layer("add_select", condition, self, self.lift(otherwise))
 
     # Shapes.
 
     def reshape(self, *shape: int) -> "Tensor":
-        """-1 takes what is left, and 0 keeps the size of the axis in that place."""
+        """Reshapes: -1 takes what is left, and 0 keeps the size of the axis in that place."""
         return self.layer("add_shuffle", self, reshape_dims=shape)
 
     def permute(self, *order: int) -> "Tensor":
@@ -188,10 +193,10 @@ class Tensor:
     def take_along(self, indices: "Tensor", axis: int) -> "Tensor":
         return self.layer("add_gather_v2", self, indices, self.trt.GatherMode.ELEMENT, axis=axis % self.rank)
 
-    # Reductions and products.
+    # Reductions and matmuls.
 
     def reduce(self, operation: str, axis: int = -1, *, keep: bool = True) -> "Tensor":
-        """`operation` is a member of ReduceOperation."""
+        """A reduction along one axis, named as a member of ReduceOperation."""
         kind = getattr(self.trt.ReduceOperation, operation)
         return self.layer("add_reduce", self, kind, 1 << axis % self.rank, keep)
 
@@ -199,7 +204,7 @@ class Tensor:
         return self.reduce("AVG")
 
     def softmax(self) -> "Tensor":
-        """Over the last axis."""
+        """Softmax over the last axis."""
         return self.layer("add_softmax", self, axes=1 << self.rank - 1)
 
     def top_k(self, count: int) -> tuple["Tensor", "Tensor"]:
@@ -209,7 +214,7 @@ class Tensor:
         return values, indices
 
     def layer_norm(self, scale: Weight, bias: Weight, epsilon: float) -> "Tensor":
-        """Over the last axis, in float32."""
+        """LayerNorm over the last axis, in float32."""
         x = self.cast("fp32")
         affine = (x.lift(scale).cast("fp32"), x.lift(bias).cast("fp32"))
         return x.layer("add_normalization_v2", x, *affine, 1 << self.rank - 1, epsilon=epsilon).cast(
@@ -223,6 +228,7 @@ class Tensor:
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Concatenates tensors along an axis."""
     joined = parts[0].layer("add_concatenation", list(parts), axis=axis % parts[0].rank)
     return joined.made_by(SideBySide(tuple(parts)) if axis == -1 else None)
 

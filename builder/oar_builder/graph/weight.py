@@ -12,7 +12,7 @@ WIDTH_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class Weight:
-    """Changes made here are exact. A derived weight needs a name of its own if both are used."""
+    """A lazily loaded tensor. Its transforms are exact. A derived one needs its own name if both are used."""
 
     name: str
     shape: tuple[int, ...]
@@ -58,6 +58,6 @@ class Weight:
 
 
 def join(name: str, parts: Sequence[Weight]) -> Weight:
-    """Row after row, so that one matmul does the work of several."""
+    """Stacks weights row after row, so that one matmul does the work of several."""
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     return Weight(name, shape, lambda: np.concatenate([part.load().astype(np.float32) for part in parts]))

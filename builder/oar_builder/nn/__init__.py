@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..graph.fusible import Normed, Product
+from ..graph.fusible import LinearOp, Normed
 from ..graph.quantize import quantized
 from ..graph.tensor import Tensor, concat
 from ..graph.weight import Weight, join
@@ -17,6 +17,8 @@ Layer = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer, whose weight is quantised if the program's are."""
+
     weight: Weight  # [out, in], the layout that TensorRT multiplies without a copy
     bias: Weight | None = None
 
@@ -29,9 +31,21 @@ class Linear:
 
     @classmethod
     def joined(cls, name: str, parts: Sequence["Linear"]) -> "Linear":
+        """One layer whose outputs are those of `parts`, side by side."""
         biases = [part.bias for part in parts if part.bias]
         weight = join(f"{name}.weight", [part.weight for part in parts])
         return cls(weight, join(f"{name}.bias", biases) if biases else None)
+
+    @classmethod
+    def load_qkv(
+        cls, checkpoint: Checkpoint, name: str, width: int, queries: int, keys: int, *, bias: bool = False
+    ) -> "Linear":
+        """`q_proj`, `k_proj` and `v_proj` as one layer. `queries` and `keys` are their output widths."""
+        sizes = {"q": queries, "k": keys, "v": keys}
+        parts = [
+            cls.load(checkpoint, f"{name}.{part}_proj", width, n, bias=bias) for part, n in sizes.items()
+        ]
+        return cls.joined(f"{name}.qkv_proj", parts)
 
     def with_padded_outputs(self) -> "Linear":
         return replace(self, weight=self.weight.padded(0), bias=self.bias and self.bias.padded(0))
@@ -40,29 +54,29 @@ class Linear:
         return replace(self, weight=self.weight.padded(1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self.product(x)
-        if product.scales:
-            codes, scales = map(x.program.weight, (product.weight, product.scales))
+        op = self.op(x)
+        if op.scales:
+            codes, scales = map(x.program.weight, (op.weight, op.scales))
             y = x.matmul(codes.dequantize(scales, axis=1))
         else:
             y = x.matmul(self.weight, transposed=True)
-        return (y + self.bias if self.bias else y).made_by(product)
+        return (y + self.bias if self.bias else y).made_by(op)
 
-    def product(self, x: Tensor) -> Product:
+    def op(self, x: Tensor) -> LinearOp:
         """This layer on `x`, with its weight as the program stores it."""
         if scheme := x.program.quantize:
-            return Product(x, *quantized(self.weight, scheme, x.dtype), self.bias)
-        return Product(x, self.weight, None, self.bias)
+            return LinearOp(x, *quantized(self.weight, scheme, x.dtype), self.bias)
+        return LinearOp(x, self.weight, None, self.bias)
 
     def logits(self, x: Tensor) -> Tensor:
-        """The product in float32, with no launch for the cast and no copy of the weight.
+        """The output in float32, with no launch for the cast and no copy of the weight.
 
-        TensorRT fuses a cast into the end of a 16-bit product, but into no 8-bit one.
+        TensorRT fuses a cast into the end of a 16-bit matmul, but into no 8-bit one.
         """
         padded, vocab = self.with_padded_outputs(), self.weight.shape[0]
         logits = padded(given := x.cast("fp32") if x.program.quantize else x).cast("fp32")
         logits = logits if logits.shape[-1] == vocab else logits.narrow(-1, 0, vocab)
-        return logits.made_by(replace(padded.product(given), x=x))
+        return logits.made_by(replace(padded.op(given), x=x))
 
 
 def embed(table: Weight, tokens: Tensor) -> Tensor:
@@ -71,10 +85,11 @@ def embed(table: Weight, tokens: Tensor) -> Tensor:
 
 
 class RmsNorm:
+    """RMSNorm over the last axis, in float32. It scales by `offset` plus the weight."""
+
     def __init__(
         self, checkpoint: Checkpoint, name: str, width: int, epsilon: float, offset: float = 0.0
     ) -> None:
-        """It scales by `offset` plus the weight."""
         self.weight, self.epsilon, self.offset = checkpoint.take(f"{name}.weight", width), epsilon, offset
 
     @staticmethod
@@ -97,6 +112,8 @@ class RmsNorm:
 
 
 class LayerNorm:
+    """LayerNorm over the last axis, in float32."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, width: int, epsilon: float) -> None:
         self.weight, self.bias = (checkpoint.take(f"{name}.{part}", width) for part in ("weight", "bias"))
         self.epsilon = epsilon
@@ -108,7 +125,7 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class SwiGlu:
-    """Gate and up stay apart: TensorRT then fuses the activation into a product, and needs less scratch."""
+    """A SwiGLU MLP. Gate and up stay apart: TensorRT then fuses the activation in, and needs less scratch."""
 
     gate: Linear
     up: Linear
@@ -128,12 +145,12 @@ class SwiGlu:
         gate, up = self.gate.with_padded_outputs(), self.up.with_padded_outputs()
         down = self.down.with_padded_inputs()
         if not x.program.quantize:
-            gated = replace(gate.product(x), gated=True, up_weight=up.weight)
+            gated = replace(gate.op(x), gated=True, up_weight=up.weight)
             return down((gate(x).silu() * up(x)).made_by(gated))
         # Given two 8-bit weights for one input, TensorRT would widen and join them on every call.
         both = Linear.joined(f"{gate.weight.name}.and_up", [gate, up])
         gates, ups = both(x).split([gate.weight.shape[0]] * 2)
-        return down((gates.silu() * ups).made_by(replace(both.product(x), gated=True)))
+        return down((gates.silu() * ups).made_by(replace(both.op(x), gated=True)))
 
 
 @dataclass(frozen=True)
@@ -164,7 +181,7 @@ class Rotation:
 
 
 class Rotary:
-    """Rotary positions, from float32 tables that engines and kernels share."""
+    """Rotary position embedding (RoPE), from float32 tables that engines and kernels share."""
 
     def __init__(
         self,
@@ -224,10 +241,11 @@ class HeadNorms:
 
 
 def query_scales(scale: float, heads: Sequence[int]) -> np.ndarray:
-    """For the query heads and then the key heads of one [rows, heads, head_dim] tensor."""
+    """A factor for each head of a joined [rows, heads, head_dim] tensor: `scale` for queries, and 1 for keys."""
     return np.repeat([scale, 1], heads)[:, None]
 
 
 def frequencies(channels: int, theta: float) -> np.ndarray:
+    """RoPE's inverse frequencies, one for each pair of channels."""
     exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
     return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)

@@ -1,11 +1,13 @@
 """The causal text decoder that the families share. Its forward pass is written once, for every program."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from oar_runtime.compat import old_names
 from oar_runtime.config import Config
 
 from ..checkpoint import Checkpoint
@@ -13,14 +15,20 @@ from ..graph.tensor import Tensor, concat
 from ..graph.weight import Weight
 from . import HeadNorms, Layer, Linear, RmsNorm, Rotary, SwiGlu, embed, frequencies
 
+__getattr__ = old_names(__name__)
+
 
 class Attend(Protocol):
+    """Attention over the KV cache, as one program does it. The decoder passes it to each layer."""
+
     def __call__(self, layer: str, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
-        """[rows, q + k + v] to [rows, q], over the cache that `layer` names."""
+        """[rows, q + k + v] to [rows, q], over the KV cache that `layer` names."""
 
 
 @dataclass(frozen=True)
 class TextConfig:
+    """A text decoder's sizes, under the names that transformers gives them."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -43,7 +51,7 @@ class TextConfig:
 
     @classmethod
     def read(cls, config: Config, axes: int | None = None) -> "TextConfig":
-        """`axes` is how many position axes the processor gives. A config with another number is refused."""
+        """Reads a config. `axes` is how many position axes the processor gives; any other number is refused."""
         config.expect("use_sliding_window", False)
         config.expect("hidden_act", "silu")
         rope = config.section("rope_parameters" if "rope_parameters" in config.values else "rope_scaling", {})
@@ -91,7 +99,7 @@ class TextConfig:
 
 
 def text_section(root: Config) -> Config:
-    """For a family whose config is flat as published, and nested once transformers has saved it."""
+    """The decoder's settings, in a config that is flat as published and nested once transformers saves it."""
     return root.section("text_config") if root.get("text_config", None) else root
 
 
@@ -101,21 +109,40 @@ def is_tied(*parts: Config, default: bool = False, rule: Callable[[list[Any]], b
     return rule(stated) if stated else default
 
 
-class DecoderLayer:
-    """Llama's layer. `name` is its prefix in the checkpoint, and names its cache too."""
+class ResidualBlock(ABC):
+    """A pre-norm transformer block: attention and then an MLP, each added to the residual stream."""
+
+    o_proj: Layer
+    post_attention_layernorm: Layer
+    mlp: Layer
+
+    @abstractmethod
+    def attention(self, x: Tensor, attend: Attend) -> Tensor:
+        """From the block's input to that of `o_proj`."""
+
+    def __call__(self, x: Tensor, attend: Attend, only: Tensor | None = None) -> Tensor:
+        """Every row goes into the KV cache. With `only`, just the rows that it lists go further."""
+        attended = self.attention(x, attend)
+        if only is not None:
+            x, attended = x.take(only), attended.take(only)
+        return self.after_attention(x, attended)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.o_proj(attended)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class DecoderLayer(ResidualBlock):
+    """The standard layer, with RMSNorm and SwiGLU. `name` is its prefix in the checkpoint and in the KV cache."""
 
     head_norms: HeadNorms | None = None
 
     def __init__(self, checkpoint: Checkpoint, name: str, config: TextConfig) -> None:
         self.name = name
         width, queries = config.hidden_size, config.num_attention_heads * config.head_dim
-        keys = config.num_key_value_heads * config.head_dim
-        parts = [
-            Linear.load(checkpoint, f"{name}.self_attn.{part}_proj", width, size, bias=config.attention_bias)
-            for part, size in (("q", queries), ("k", keys), ("v", keys))
-        ]
+        keys, bias = config.num_key_value_heads * config.head_dim, config.attention_bias
+        self.qkv_proj = Linear.load_qkv(checkpoint, f"{name}.self_attn", width, queries, keys, bias=bias)
         self.input_layernorm = config.norm(checkpoint, f"{name}.input_layernorm")
-        self.qkv_proj = Linear.joined(f"{name}.self_attn.qkv_proj", parts)
         self.o_proj = Linear.load(checkpoint, f"{name}.self_attn.o_proj", queries, width)
         self.post_attention_layernorm = config.norm(checkpoint, f"{name}.post_attention_layernorm")
         self.mlp = self.load_mlp(checkpoint, f"{name}.mlp", config)
@@ -133,20 +160,12 @@ class DecoderLayer:
     def qkv(self, x: Tensor) -> Tensor:
         return self.qkv_proj(self.input_layernorm(x))
 
-    def __call__(self, x: Tensor, attend: Attend, only: Tensor | None = None) -> Tensor:
-        """Every row goes into the cache. With `only`, just the rows that it lists go further."""
-        attended = attend(self.name, self.qkv(x), self.head_norms)
-        if only is not None:
-            x, attended = x.take(only), attended.take(only)
-        return self.after_attention(x, attended)
-
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.o_proj(attended)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def attention(self, x: Tensor, attend: Attend) -> Tensor:
+        return attend(self.name, self.qkv(x), self.head_norms)
 
 
-class Qwen3Layer(DecoderLayer):
-    """Llama's, with a norm on each query head and key head before rotation."""
+class QkNormLayer(DecoderLayer):
+    """The standard layer, with an RMSNorm on each query head and key head before rotation."""
 
     head_norms: HeadNorms
 
@@ -163,6 +182,8 @@ class Block(Protocol):
 
 @dataclass(frozen=True)
 class Decoder:
+    """A decoder-only language model: embedding, layers, final norm and head."""
+
     config: TextConfig
     embed_tokens: Weight
     layers: Sequence[Block]
@@ -182,6 +203,7 @@ class Decoder:
         head_name: str = "lm_head",
         interleaved_rotary: bool = False,
     ) -> "Decoder":
+        """Loads the decoder whose tensors have the prefix `name`. If `tied`, the checkpoint may lack a head."""
         table = (config.vocab_size, config.hidden_size)
         embed_tokens = checkpoint.take(f"{name}.embed_tokens.weight", *table)
         head = embed_tokens

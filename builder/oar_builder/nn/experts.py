@@ -18,7 +18,7 @@ from . import SwiGlu
 
 
 class Experts:
-    """DeepSeek's. All experts lie side by side as one wide SwiGLU, the shared ones last.
+    """A mixture-of-experts MLP. All experts lie side by side as one wide SwiGLU, the shared ones last.
 
     A step's kernels read only the experts that its rows choose. Between them, a prefill chunk's rows choose
     nearly all, so there TensorRT multiplies by the whole and the routing masks the activations.
@@ -51,11 +51,11 @@ class Experts:
         if (rows := x.shape[0]) > 0:
             first, second = self._kernels(rows, x.dtype, bool(program.quantize))
             return program.call(second, *program.call(first, x, scores, *gate, *up), *down)[0]
-        hidden = _product(x, *gate).silu() * _product(x, *up)
+        hidden = _matmul(x, *gate).silu() * _matmul(x, *up)
         shares = self._shares(scores).cast(x.dtype)
         # An expert may overflow on a row that it was never meant for, and infinity times zero is NaN.
         hidden = (hidden.reshape(0, -1, self.inner) * shares).where(shares > 0, 0)
-        return _product(hidden.reshape(0, -1), *down)
+        return _matmul(hidden.reshape(0, -1), *down)
 
     def _kernels(self, rows: int, dtype: str, narrow: bool) -> tuple[ExpertsUp, ExpertsDown]:
         sizes = (rows, dtype, narrow, self.width, self.inner, self.routed, self.top_k, self.shared)
@@ -85,8 +85,8 @@ def _axis(part: str) -> int:
     return 1 if part == "down" else 0
 
 
-def _product(x: Tensor, weight: Weight, scales: Weight | None = None) -> Tensor:
-    """Codes lie as the kernels want them, which TensorRT cannot fuse into a product, so they are widened."""
+def _matmul(x: Tensor, weight: Weight, scales: Weight | None = None) -> Tensor:
+    """Codes lie as the kernels want them, which TensorRT cannot fuse into a matmul, so they are widened."""
     if scales is None:
         return x.matmul(weight, transposed=True)
     codes = x.program.weight(weight).cast(x.dtype).reshape(*scales.shape, -1)

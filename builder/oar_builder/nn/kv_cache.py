@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from oar_plugins import Attention
+from oar_runtime.compat import old_names
 
 from ..errors import sizes_from_config
 from ..graph.program import Storage
@@ -10,9 +11,11 @@ from ..graph.tensor import Tensor, attention, concat
 from . import HeadNorms, Layer, RmsNorm, Rotary, query_scales
 from .decoder import Attend, TextConfig
 
+__getattr__ = old_names(__name__)
 
-class Cache:
-    """A pool of keys and one of values for each layer, token-major: [token, KV head, channel]."""
+
+class KvCache:
+    """The KV cache's buffers: for each layer, a pool of keys and one of values, as [token, KV head, channel]."""
 
     def __init__(self, storage: Storage, config: TextConfig, rotary: Rotary | None, capacity: int) -> None:
         self.storage, self.rotary, self.capacity = storage, rotary, capacity
@@ -32,7 +35,7 @@ class Cache:
         return self.rotary(positions) if self.rotary else lambda x: x
 
     def chunk(self, positions: Tensor, mask: Tensor | None = None) -> Attend:
-        """For prefill: TensorRT's attention over the live past and the new rows, which land just after it.
+        """Attention for a prefill chunk: TensorRT's, over the cached rows and the new ones, which land after them.
 
         It is causal, unless `mask` says which keys each row sees.
         """
@@ -59,7 +62,7 @@ class Cache:
         return attend
 
     def step(self, rows: Tensor) -> Attend:
-        """For a few rows at once: our kernel, which cuts the network."""
+        """Attention for the few rows of a decode step: our kernel, which cuts the network."""
         program, rotary = rows.program, self.rotary
         tables = [rotary.cos, rotary.sin] if rotary else []
         sizes = (rows.shape[0], program.dtype, self.heads, self.kv_heads, self.head_dim)

@@ -1,4 +1,4 @@
-"""The gated delta net as a layer's mixer, and a cache that holds its state beside the keys and values."""
+"""The gated delta net as a layer's mixer, and a KV cache that holds its state beside the keys and values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,11 +14,11 @@ from ..graph.tensor import Tensor
 from ..graph.weight import join
 from . import HeadNorms, Linear, RmsNorm
 from .decoder import Attend
-from .kv_cache import Cache
+from .kv_cache import KvCache
 
 
 class GatedDeltaNet:
-    """Its weights. `name` is their prefix in the checkpoint, and names its state too."""
+    """A gated delta net's weights. `name` is their prefix in the checkpoint, and names its state too."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, config: Config) -> None:
         width, size = config.size("hidden_size"), config.size("linear_key_head_dim")
@@ -54,7 +54,9 @@ class Mixers:
         return self.attend(layer, qkv, norms)
 
 
-class RecurrentCache(Cache):
+class RecurrentCache(KvCache):
+    """A KV cache that also holds the recurrent state of a hybrid model's delta net layers."""
+
     def chunk(self, positions: Tensor, mask: Tensor | None = None) -> Mixers:
         """For prefill: two kernels, which cut the network, and the gated norm in TensorRT."""
         program = positions.program

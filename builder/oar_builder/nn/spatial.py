@@ -12,7 +12,7 @@ from ..graph.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Padded with zeros so that stride 1 keeps the size. An even kernel has its extra pixel after the map.
+    """A 2D convolution, zero-padded so that stride 1 keeps the size. An even kernel's extra pixel comes last.
 
     The kernel is a constant of the network: as an input, TensorRT would lay it out afresh on every run.
     """
@@ -65,12 +65,12 @@ class Convolution:
 
 
 def max_pool(x: Tensor, size: int, stride: int = 1) -> Tensor:
-    """Windows lie as a convolution's do, and the padding never wins."""
+    """Max pooling. Windows lie as a convolution's do, and the padding never wins."""
     return x.layer("add_pooling_nd", x, x.trt.PoolingType.MAX, (size, size), **_window(size, stride))
 
 
 def upsample(x: Tensor, *, bilinear: bool = False) -> Tensor:
-    """To twice the size: by repeating pixels, or by interpolating between their centres."""
+    """Doubles the size: by repeating pixels, or by interpolating between their centres."""
     batch, channels, rows, columns = x.shape
     mode, origin = ("LINEAR", "HALF_PIXEL") if bilinear else ("NEAREST", "ASYMMETRIC")
     return x.layer(

@@ -17,6 +17,8 @@ from .tower import Normalize
 
 @dataclass(frozen=True)
 class Mlp:
+    """Two linear layers with an activation between them."""
+
     up: Linear
     activation: Layer
     down: Linear
@@ -37,6 +39,8 @@ class Mlp:
 
 @dataclass(frozen=True)
 class VitLayer:
+    """A pre-norm vision-transformer block."""
+
     heads: int
     norm1: Layer
     qkv: Linear
@@ -93,7 +97,7 @@ class PixelLinear(Linear):
 
 @dataclass(frozen=True)
 class PatchEmbedding:
-    """From the `pixels` of `patch_inputs` to [patches, width]."""
+    """Embeds patches: from the `pixels` of `patch_inputs` to [patches, width]."""
 
     normalize: Normalize
     linear: Linear
@@ -135,6 +139,7 @@ def tile_embedding(checkpoint: Checkpoint, name: str, width: int, patch: int) ->
 
 
 def quick_gelu(x: Tensor) -> Tensor:
+    """The sigmoid approximation of GELU."""
     return x * (x * 1.702).sigmoid()
 
 
@@ -162,13 +167,13 @@ def timm_layer(
 
 def separate_qkv(checkpoint: Checkpoint, name: str, width: int) -> Linear:
     """`q_proj`, `k_proj` and `v_proj` with their biases, as one."""
-    parts = [Linear.load(checkpoint, f"{name}.{part}_proj", width, width, bias=True) for part in "qkv"]
-    return Linear.joined(f"{name}.qkv_proj", parts)
+    return Linear.load_qkv(checkpoint, name, width, width, width, bias=True)
 
 
 def siglip_layer(
     checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int, epsilon: float
 ) -> VitLayer:
+    """A layer whose tensors are named as SigLIP's are, with LayerNorm and the tanh GELU."""
     mlp = (f"{name}.mlp.fc1", f"{name}.mlp.fc2")
     return VitLayer(
         heads,
@@ -186,7 +191,7 @@ def patch_inputs(patch: int, merge: int) -> dict[str, Spec]:
 
 
 def grid_rotary(head_dim: int, merge: int, theta: float = 10000) -> Rotary:
-    """Half of the frequencies follow a patch's row, and then half its column."""
+    """2D RoPE: half of the frequencies follow a patch's row, and then half its column."""
     per_axis = frequencies(head_dim // 2, theta)
     axes = [0] * len(per_axis) + [1] * len(per_axis)
     return Rotary("vision.rotary", np.tile(per_axis, 2), axes, LONGEST_SIDE * merge)

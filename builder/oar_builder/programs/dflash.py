@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from oar_plugins import Argmax
 from oar_plugins.stepping import Propose, StageBlock
+from oar_runtime.compat import old_names
 from oar_runtime.config import Config
 
 from ..checkpoint import Checkpoint
@@ -12,17 +13,19 @@ from ..graph.blueprint import Blueprint
 from ..graph.program import ProgramBuilder
 from ..graph.tensor import Tensor, concat
 from ..nn import Linear, RmsNorm
-from ..nn.decoder import Decoder, Qwen3Layer, TextConfig
-from ..nn.kv_cache import Cache
+from ..nn.decoder import Decoder, QkNormLayer, TextConfig
+from ..nn.kv_cache import KvCache
 
-LARGEST_BLOCK = 16  # the rows of the `verify` program
+__getattr__ = old_names(__name__)
+
+MAX_BLOCK_SIZE = 16  # the rows of the `verify` program
 
 
 @dataclass(frozen=True)
 class DFlash:
-    """Each layer attends to the block, and to one vector for each committed row, made from target features.
+    """A block draft model, which uses the target's embedding and head.
 
-    It borrows the target's embedding and head.
+    Each layer attends to the block, and to one vector for each committed row, made from target features.
     """
 
     target: Decoder
@@ -32,26 +35,29 @@ class DFlash:
     mask_token: int
     fc: Linear
     hidden_norm: RmsNorm
-    layers: Sequence[Qwen3Layer]
+    layers: Sequence[QkNormLayer]
     norm: RmsNorm
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, target: Decoder) -> "DFlash":
-        theirs = target.config
-        values = {"max_position_embeddings": theirs.max_position_embeddings, **checkpoint.config.values}
+        target_config = target.config
+        values = {
+            "max_position_embeddings": target_config.max_position_embeddings,
+            **checkpoint.config.values,
+        }
         given = Config(values, "The draft's config.json")
-        given.expect("hidden_size", theirs.hidden_size)
-        given.expect("vocab_size", theirs.vocab_size)
+        given.expect("hidden_size", target_config.hidden_size)
+        given.expect("vocab_size", target_config.vocab_size)
         own, block_size = given.section("dflash_config"), given.size("block_size")
         taps, mask_token = own.integers("target_layer_ids"), own.size("mask_token_id")
         if not taps or max(taps) >= len(target.layers):
             raise own.wrong("target_layer_ids", f"layers below {len(target.layers)}")
-        if mask_token >= theirs.vocab_size:
-            raise own.wrong("mask_token_id", f"an id below {theirs.vocab_size}")
-        if not 2 <= block_size <= LARGEST_BLOCK:
-            raise given.wrong("block_size", f"2 to {LARGEST_BLOCK}")
+        if mask_token >= target_config.vocab_size:
+            raise own.wrong("mask_token_id", f"an id below {target_config.vocab_size}")
+        if not 2 <= block_size <= MAX_BLOCK_SIZE:
+            raise given.wrong("block_size", f"2 to {MAX_BLOCK_SIZE}")
 
-        config, width = TextConfig.read(given), theirs.hidden_size
+        config, width = TextConfig.read(given), target_config.hidden_size
         checkpoint.ignore(r"(embed_tokens|lm_head)\.weight")
         return cls(
             target,
@@ -61,7 +67,7 @@ class DFlash:
             mask_token,
             fc=Linear.load(checkpoint, "fc", len(taps) * width, width),
             hidden_norm=config.norm(checkpoint, "hidden_norm"),
-            layers=[Qwen3Layer(checkpoint, f"layers.{i}", config) for i in range(config.num_hidden_layers)],
+            layers=[QkNormLayer(checkpoint, f"layers.{i}", config) for i in range(config.num_hidden_layers)],
             norm=config.norm(checkpoint, "norm"),
         )
 
@@ -76,14 +82,14 @@ class DFlash:
         storage.declare("draft.sources", "int32", chunk)
         storage.declare("draft.logits", "fp32", self.block_size - 1, config.vocab_size)
         slots = replace(config, mrope_section=[config.rotary_dim // 2])
-        cache = Cache(storage, config, slots.rotary("draft.rotary", capacity), capacity)
+        cache = KvCache(storage, config, slots.rotary("draft.rotary", capacity), capacity)
 
         with blueprint.program("draft_fill", rows=(1, chunk, chunk)) as program:
             self._fill(program, cache)
         with blueprint.program("draft") as program:
             self._draft(program, cache)
 
-    def _draft(self, program: ProgramBuilder, cache: Cache) -> None:
+    def _draft(self, program: ProgramBuilder, cache: KvCache) -> None:
         """The rows that the last pass committed ride along below the block, so caching them costs no launch."""
         state, history, size = program.read("state"), program.read("history"), self.block_size
         stage = StageBlock(size, program.spec("features").shape[0], self.mask_token)
@@ -97,7 +103,7 @@ class DFlash:
         choices, _ = program.call(Argmax(*logits.shape), logits)
         program.call(Propose(size - 1), choices, state, history)
 
-    def _fill(self, program: ProgramBuilder, cache: Cache) -> None:
+    def _fill(self, program: ProgramBuilder, cache: KvCache) -> None:
         """For the prompt, and for gaps longer than a block. A row's keys depend on no other row."""
         context = self.context(program.read("draft.sources", "rows"))
         rotate = cache.rotation(program.read("draft.slots", "rows").reshape(-1, 1))

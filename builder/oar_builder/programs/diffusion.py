@@ -13,14 +13,17 @@ from ..graph.blueprint import Blueprint
 from ..graph.program import ProgramBuilder
 from ..graph.tensor import Tensor, concat
 from ..graph.weight import Weight
-from ..nn.kv_cache import Cache
+from ..nn.kv_cache import KvCache
 from .model import Limits, VisionLanguageModel
 from .sequences import declare_sequences, sequences
 
 
 @dataclass(frozen=True)
 class BlockDiffusionModel(VisionLanguageModel):
-    """Attention is causal between blocks and full within one, in the prompt too. Row i predicts token i."""
+    """A block diffusion model. Attention is causal between blocks and full within one, in the prompt too.
+
+    Row i predicts token i.
+    """
 
     block: int = field(kw_only=True)
     mask_token: int = field(kw_only=True)
@@ -35,7 +38,7 @@ class BlockDiffusionModel(VisionLanguageModel):
 
     def define(self, blueprint: Blueprint, limits: Limits) -> None:
         storage, config = blueprint.storage, self.decoder.config
-        # Blocks are counted back from the prompt's end, so a chunk may start at any row of the cache.
+        # Blocks are counted back from the prompt's end, so a chunk may start at any row of the KV cache.
         if Spec(storage.dtype, (config.num_key_value_heads, config.head_dim)).nbytes % ALIGNMENT:
             raise InputError(
                 f"Block diffusion needs a token's keys to take a multiple of {ALIGNMENT} bytes. "
@@ -44,7 +47,7 @@ class BlockDiffusionModel(VisionLanguageModel):
         declare_sequences(storage, limits.max_context, 1)
         storage.declare("prefill.visible", "int32", limits.prefill_chunk)
         storage.declare("logits", "fp32", self.block, config.vocab_size)
-        cache = self.define_reading(blueprint, limits, most_past=limits.max_context - 1)
+        cache = self.define_prefill(blueprint, limits, most_past=limits.max_context - 1)
         with blueprint.fusing(), blueprint.program("denoise") as program:
             state, options, history, _ = sequences(program, 1)
             tokens, rows = program.call(StageDenoise(self.block), state, history)
@@ -55,7 +58,7 @@ class BlockDiffusionModel(VisionLanguageModel):
             confidences = program.call(Sample(*logits.shape), state, options, logits, *chosen)
             program.call(Unmask(self.block, self.mask_token), *chosen, *confidences, options, state, history)
 
-    def prefill_mask(self, program: ProgramBuilder, cache: Cache) -> Tensor:
+    def prefill_mask(self, program: ProgramBuilder, cache: KvCache) -> Tensor:
         slots = Weight("slots", (cache.capacity,), lambda: np.arange(cache.capacity), "int32")
         program.weight(slots)
         new = program.read("prefill.positions", "rows").reshape(-1)

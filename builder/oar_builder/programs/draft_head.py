@@ -1,23 +1,24 @@
-"""A draft head with no attention and no cache, and the programs that draft with it."""
+"""A draft head with no attention and no KV cache, and the programs that draft with it."""
 
 from dataclasses import dataclass
 
 from oar_plugins import Argmax
 from oar_plugins.draft_head import ProposeHead, StageHead
 from oar_plugins.stepping import KeepRows
+from oar_runtime.artifact.program import MAX_LANES
 
 from ..graph.blueprint import Blueprint
 from ..graph.tensor import Tensor, concat
 from ..nn import Layer, Linear
 from ..nn.decoder import Decoder
-from .sequences import LANES, sequences
+from .sequences import sequences
 
 RING = 16  # states that a lane keeps: as many as it can have rows in a step
 
 
 @dataclass(frozen=True)
 class DraftHead:
-    """Predicts the next state from a state and the token that it chose. It borrows the target's head."""
+    """Predicts the next state from a state and the token that it chose. It uses the target's head."""
 
     target: Decoder
     hidden_norm: Layer
@@ -31,17 +32,17 @@ class DraftHead:
         return self.norm(x + self.mlp(x))
 
     def keep(self, states: Tensor, rows: Tensor) -> None:
-        """In a step of the target. Which of its states the head will need is known only afterwards."""
+        """Saves a target step's states, since which of them the head will need is known only afterwards."""
         program, (count, width) = states.program, states.shape
-        program.storage.declare("draft.rings", program.dtype, LANES * RING, width)
-        keep = KeepRows(count, program.dtype, width, RING, seats=LANES)
+        program.storage.declare("draft.rings", program.dtype, MAX_LANES * RING, width)
+        keep = KeepRows(count, program.dtype, width, RING, seats=MAX_LANES)
         program.call(keep, states, rows, program.read("draft.rings"))
 
     def define(self, blueprint: Blueprint) -> None:
         """Each run of a program adds one draft to every lane that wants another."""
         config = self.target.config
-        blueprint.storage.declare("draft.logits", "fp32", LANES, config.vocab_size)
-        for name, lanes in (("draft", 1), ("lanes_draft", LANES)):
+        blueprint.storage.declare("draft.logits", "fp32", MAX_LANES, config.vocab_size)
+        for name, lanes in (("draft", 1), ("lanes_draft", MAX_LANES)):
             with blueprint.program(name) as program:
                 state, _, history, layout = sequences(program, lanes)
                 rings = program.read("draft.rings")

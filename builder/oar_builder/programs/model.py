@@ -5,38 +5,47 @@ from dataclasses import dataclass
 
 from oar_plugins import Argmax, Mask, Sample, Verify
 from oar_plugins.stepping import KeepRows, Stage
+from oar_runtime.artifact.program import MAX_LANES
+from oar_runtime.compat import old_names, renamed
 from oar_runtime.errors import InputError
 
 from ..graph.blueprint import Blueprint
 from ..graph.program import ProgramBuilder
 from ..graph.tensor import Tensor
 from ..nn.decoder import Decoder
-from ..nn.kv_cache import Cache
+from ..nn.kv_cache import KvCache
 from ..nn.tower import Tower, define_vision
 from .dflash import DFlash
 from .draft_head import DraftHead
 from .mtp import Mtp
-from .sequences import LANES, declare_sequences, sequences
+from .sequences import declare_sequences, sequences
 
-LEAST_RING = 512  # features that a resting draft model may leave unread, with room to spare
+__getattr__ = old_names(__name__)
+
+MIN_RING = 512  # features that a resting draft model may leave unread, with room to spare
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes, in tokens, that an artifact is built for."""
+
     max_context: int
     max_image_tokens: int
-    prefill_chunk: int = 1024  # a multiple of 16, which keeps every chunk's place in the cache aligned
+    prefill_chunk: int = 1024  # a multiple of 16, which keeps every chunk's place in the KV cache aligned
 
 
+@renamed(define_reading="define_prefill")
 @dataclass(frozen=True)
 class VisionLanguageModel:
+    """What a recipe's `load` returns: a tower, a decoder and perhaps a draft model."""
+
     tower: Tower
     decoder: Decoder
     default_limits: Limits
     draft: Mtp | DFlash | DraftHead | None = None
     verify_rows: tuple[int, ...] = (4, 16)
-    lane_rows: int = LANES  # of a shared step; those that no lane needs carry drafts
-    cache_type: type[Cache] = Cache
+    lane_rows: int = MAX_LANES  # of a batched step; those that no lane needs carry drafts
+    cache_type: type[KvCache] = KvCache
 
     @property
     def taps(self) -> Sequence[int]:
@@ -45,7 +54,7 @@ class VisionLanguageModel:
     def limits(
         self, max_context: int | None, max_image_tokens: int | None, prefill_chunk: int | None
     ) -> Limits:
-        """The user's choices, with defaults that suit them."""
+        """The limits to build for: the user's choices, with defaults that suit them."""
         trained = self.decoder.config.max_position_embeddings
         context = max_context or min(self.default_limits.max_context, trained)
         if not 32 <= context <= trained:
@@ -62,25 +71,25 @@ class VisionLanguageModel:
         return Limits(context, image_tokens, max(16, chunk // 16 * 16))
 
     def define(self, blueprint: Blueprint, limits: Limits) -> None:
+        """Defines every program: vision, prefill, decode, verify, the batched step and the draft model's."""
         storage, config = blueprint.storage, self.decoder.config
         context, chunk, max_rows = limits.max_context, limits.prefill_chunk, max(self.verify_rows)
-        declare_sequences(storage, context, LANES)
+        declare_sequences(storage, context, MAX_LANES)
         storage.declare("logits", "fp32", max(max_rows, self.lane_rows), config.vocab_size)
         if self._keeps_features:
             width = (len(self.taps) or 1) * config.hidden_size
-            storage.declare("features", storage.dtype, -(-LEAST_RING // chunk) * chunk, width)
+            storage.declare("features", storage.dtype, -(-MIN_RING // chunk) * chunk, width)
 
-        cache = self.define_reading(blueprint, limits, most_past=max(chunk, (context - 2) // chunk * chunk))
+        cache = self.define_prefill(blueprint, limits, most_past=max(chunk, (context - 2) // chunk * chunk))
         with blueprint.fusing():
             with blueprint.program("head") as program:
-                _choose(program, self.decoder.logits(program.read("last_state")))
+                _sample_and_verify(program, self.decoder.logits(program.read("last_state")))
             for rows in (1, *self.verify_rows):
-                with blueprint.program(
-                    {1: "decode", max_rows: "verify"}.get(rows, f"verify_{rows}")
-                ) as program:
+                name = {1: "decode", max_rows: "verify"}.get(rows, f"verify_{rows}")
+                with blueprint.program(name) as program:
                     self._step(program, cache, rows)
             with blueprint.program("lanes") as program:
-                self._step(program, cache, self.lane_rows, LANES)
+                self._step(program, cache, self.lane_rows, MAX_LANES)
             if isinstance(self.draft, DraftHead):
                 self.draft.define(blueprint)
             elif isinstance(self.draft, Mtp):
@@ -88,8 +97,8 @@ class VisionLanguageModel:
         if isinstance(self.draft, DFlash):
             self.draft.define(blueprint, context)
 
-    def define_reading(self, blueprint: Blueprint, limits: Limits, most_past: int) -> Cache:
-        """The programs that take in a prompt, and the cache that they fill."""
+    def define_prefill(self, blueprint: Blueprint, limits: Limits, most_past: int) -> KvCache:
+        """Defines the vision and prefill programs, and returns the KV cache that they fill."""
         storage, config, chunk = blueprint.storage, self.decoder.config, limits.prefill_chunk
         storage.declare("prefill.tokens", "int32", chunk)
         storage.declare("prefill.positions", "int32", chunk, len(config.mrope_section) or 1)
@@ -105,16 +114,16 @@ class VisionLanguageModel:
             self._prefill(program, cache)
         return cache
 
-    def prefill_mask(self, program: ProgramBuilder, cache: Cache) -> Tensor | None:
+    def prefill_mask(self, program: ProgramBuilder, cache: KvCache) -> Tensor | None:
         """Which keys each row of a chunk sees, unless that is causal."""
         return None
 
     @property
     def _keeps_features(self) -> bool:
-        """A draft model with a cache of its own needs the target's features for every token."""
+        """A draft model with a KV cache of its own needs the target's features for every token."""
         return self.draft is not None and not isinstance(self.draft, DraftHead)
 
-    def _prefill(self, program: ProgramBuilder, cache: Cache) -> None:
+    def _prefill(self, program: ProgramBuilder, cache: KvCache) -> None:
         index = program.read("prefill.image_rows", "rows")
         text = self.decoder.embed(program.read("prefill.tokens", "rows"))
         is_text = index.reshape(-1, 1) < 0
@@ -132,7 +141,7 @@ class VisionLanguageModel:
         else:
             program.write(self.decoder(x, attend, added=added, only=last)[0], "last_state")
 
-    def _step(self, program: ProgramBuilder, cache: Cache, count: int, lanes: int = 1) -> None:
+    def _step(self, program: ProgramBuilder, cache: KvCache, count: int, lanes: int = 1) -> None:
         lane, _, history, layout = sequences(program, lanes)
         tokens, rows = program.call(Stage(count, **layout), lane, history)
         taps = self.taps if lanes == 1 else ()  # TensorRT objects to inputs that nothing reads
@@ -143,10 +152,10 @@ class VisionLanguageModel:
         elif self.draft and lanes == 1:
             ring = program.read("features")
             program.call(KeepRows(count, program.dtype, ring.shape[1], ring.shape[0]), features, rows, ring)
-        _choose(program, logits, lanes)
+        _sample_and_verify(program, logits, lanes)
 
 
-def _choose(program: ProgramBuilder, logits: Tensor, lanes: int = 1) -> None:
+def _sample_and_verify(program: ProgramBuilder, logits: Tensor, lanes: int = 1) -> None:
     rows, vocab = logits.shape
     lane, options, history, layout = sequences(program, lanes)
     program.write(logits, "logits", rows)

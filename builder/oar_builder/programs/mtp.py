@@ -11,12 +11,12 @@ from ..graph.tensor import Tensor, concat
 from ..graph.weight import Weight
 from ..nn import Linear, RmsNorm, embed
 from ..nn.decoder import DecoderLayer
-from ..nn.kv_cache import Cache
+from ..nn.kv_cache import KvCache
 
 
 @dataclass(frozen=True)
 class Mtp:
-    """Predicts the token after next from a state and the next token."""
+    """A draft model of one layer, which predicts the token after next from a state and the next token."""
 
     embed_tokens: Weight
     enorm: RmsNorm
@@ -33,7 +33,7 @@ class Mtp:
     def mix(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self.eh_proj(concat([self.enorm(embeddings), self.hnorm(states)], -1))
 
-    def define(self, blueprint: Blueprint, cache: Cache, catch_up_rows: int) -> None:
+    def define(self, blueprint: Blueprint, cache: KvCache, catch_up_rows: int) -> None:
         storage = blueprint.storage
         chunk = storage.buffers["prefill.tokens"].shape[0]
         ring, width = storage.buffers["features"].shape
@@ -58,7 +58,7 @@ class Mtp:
                 choices, _ = program.call(Argmax(*logits.shape), logits)
                 program.call(Propose(1), choices, state, history)
 
-    def _fill(self, program: ProgramBuilder, cache: Cache) -> None:
+    def _fill(self, program: ProgramBuilder, cache: KvCache) -> None:
         """With one layer, a row's key and value depend on no other row, so this needs no attention."""
         not_first = program.read("draft.slots", "rows").reshape(-1, 1) > 0
         embeddings = self.embed(program.read("prefill.tokens", "rows")).where(not_first, 0)

@@ -1,6 +1,6 @@
-"""The `self_test` program: one float32 product, which the `cuda` device checks against NumPy at load.
+"""The `self_test` program: one float32 matmul, which the `cuda` device checks against NumPy at load.
 
-TensorRT-RTX chooses such a product's kernel on the GPU, so no build log tells whether it has one, or how exact.
+TensorRT-RTX chooses such a matmul's kernel on the GPU, so no build log tells whether it has one, or how exact.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ ROWS, WIDTH = 16, 64  # with fewer rows, TensorRT would write a loop in place of
 
 
 def define_self_test(blueprint: Blueprint) -> None:
-    """Adds it to an artifact that has float32 products. It is quantised as that artifact's head is."""
+    """Adds the program to an artifact that has float32 matmuls. It is quantised as that artifact's head is."""
     nodes = (node for engine in blueprint.engines.values() for node in engine.network.nodes)
     if not any(node["op"] in ("matmul", "convolution") and node["dtype"] == "fp32" for node in nodes):
         return

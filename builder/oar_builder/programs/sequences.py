@@ -5,10 +5,9 @@ from oar_plugins import state
 from ..graph.program import ProgramBuilder, Storage
 from ..graph.tensor import Tensor
 
-LANES = 16  # sequences that can share a step
-
 
 def declare_sequences(storage: Storage, context: int, lanes: int) -> None:
+    """Declares the state, options and history of one sequence, and of a batch of `lanes`."""
     sizes = {"state": state.words(state.STATE), "options": state.words(state.OPTIONS), "history": context}
     for name, size in sizes.items():
         storage.declare(name, "int32", size)
@@ -17,7 +16,7 @@ def declare_sequences(storage: Storage, context: int, lanes: int) -> None:
 
 
 def sequences(program: ProgramBuilder, lanes: int) -> tuple[Tensor, Tensor, Tensor, dict[str, int]]:
-    """The state, options and history of the sequence that runs alone, or of those that share steps."""
+    """The state, options and history of the sequence that runs alone, or of those in the batch."""
     prefix = "lanes." if lanes > 1 else ""
     lane, options, history = (program.read(prefix + name) for name in ("state", "options", "history"))
     return lane, options, history, {"lanes": lanes, "stride": history.shape[0] // lanes if prefix else 0}

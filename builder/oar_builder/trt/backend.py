@@ -22,12 +22,14 @@ log = logging.getLogger("oar")
 
 @dataclass(frozen=True)
 class Plan:
+    """A serialised TensorRT engine, and what its build log says."""
+
     data: bytes
     log: BuildLog
 
 
 def parse_targets(names: Sequence[str]) -> tuple[int, ...]:
-    """`default` stands for none, and so for every card that the backend knows."""
+    """Parses names such as `sm89`. `default` stands for none, and so for every GPU that the backend knows."""
     if list(names) == ["default"]:
         return ()
     targets = set()
@@ -39,14 +41,16 @@ def parse_targets(names: Sequence[str]) -> tuple[int, ...]:
 
 
 class Backend:
+    """TensorRT-RTX's or classic TensorRT's builder, for some GPU architectures."""
+
     def __init__(self, name: str, targets: Sequence[int] = ()) -> None:
         self.name, self.trt = name, import_library(name)
         self.version: str = self.trt.__version__
-        self.targets = _rtx_targets(targets) if name == "rtx" else _this_card(targets)
+        self.targets = _rtx_targets(targets) if name == "rtx" else _this_gpu(targets)
         self._logger = shared_logger(self.trt.ILogger)
         self.allow_tf32 = True
         self._strict = os.environ.get("OAR_STRICT_BUILD") == "1"
-        self._complaints: list[str] = []
+        self._errors: list[str] = []
         self._warned: set[str] = set()
         self._lines: list[str] = []
         self._builder: Any = None
@@ -55,9 +59,9 @@ class Backend:
     def building(self, *, exact: bool = False) -> Iterator[None]:
         """The scope of one build, in which everything that TensorRT logs is this backend's.
 
-        Unless it is `exact`, float32 products may use TF32, as all of TensorRT-RTX's fused ones can.
+        Unless it is `exact`, float32 matmuls may use TF32, as all of TensorRT-RTX's fused ones can.
         """
-        self._logger.listener, self.allow_tf32 = self._hear, not exact
+        self._logger.listener, self.allow_tf32 = self._on_log, not exact
         try:
             self._builder = self.trt.Builder(self._logger)
             self.check("start")
@@ -74,13 +78,13 @@ class Backend:
 
     def check(self, action: str, *, failed: bool = False) -> None:
         """Raises for any error logged since the last check, as TensorRT reports some mistakes only there."""
-        if self._complaints or failed:
-            first = self._complaints[0] if self._complaints else "no reason given"  # later ones mislead
-            self._complaints = []
+        if self._errors or failed:
+            first = self._errors[0] if self._errors else "no reason given"  # later ones mislead
+            self._errors = []
             raise BuildError(f"TensorRT objected when asked to {action}: {first}")
 
     def compile(self, network: Any, profiles: dict[str, list[tuple[int, ...]]], title: str) -> Plan:
-        """`profiles` has the least, usual and largest shape of each dynamic input."""
+        """Builds a plan. `profiles` has the min, opt and max shape of each dynamic input."""
         trt, config = self.trt, self._builder.create_builder_config()
         (config.set_flag if self.allow_tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -102,11 +106,11 @@ class Backend:
         self.check(f"compile {title}", failed=plan is None)
         return Plan(bytes(plan), parse_build_log(self._lines))
 
-    def _hear(self, severity: Any, message: str) -> None:
+    def _on_log(self, severity: Any, message: str) -> None:
         """Classic TensorRT warns in ordinary builds, so a warning fails only a strict one."""
         levels = self.trt.ILogger
         if int(severity) <= int(levels.WARNING if self._strict else levels.ERROR):
-            self._complaints.append(message)
+            self._errors.append(message)
         elif int(severity) > int(levels.WARNING):
             self._lines.append(message)
         elif message not in self._warned:
@@ -119,18 +123,18 @@ def _rtx_targets(targets: Sequence[int]) -> tuple[int, ...]:
         if target not in RTX_TARGETS:
             raise InputError(
                 f"TensorRT-RTX cannot target sm{target} here; it takes {', '.join(f'sm{sm}' for sm in RTX_TARGETS)}. "
-                "For a data-centre card from sm90 on, build on that card with --backend tensorrt."
+                "For a data-centre GPU from sm90 on, build on that GPU with --backend tensorrt."
             )
     return tuple(targets)
 
 
-def _this_card(targets: Sequence[int]) -> tuple[int, ...]:
+def _this_gpu(targets: Sequence[int]) -> tuple[int, ...]:
     try:
-        card = find_gpu(0)
+        gpu = find_gpu(0)
     except NoGpuError as error:
         raise InputError(
-            f"Classic TensorRT builds on the card that it builds for, and {error.reason}. Use --backend rtx."
+            f"Classic TensorRT builds on the GPU that it builds for, and {error.reason}. Use --backend rtx."
         ) from error
-    if set(targets) - {card.architecture}:
-        raise InputError(f"Classic TensorRT can only build for this machine's {card}. Leave out --target.")
-    return (card.architecture,)
+    if set(targets) - {gpu.architecture}:
+        raise InputError(f"Classic TensorRT can only build for this machine's {gpu}. Leave out --target.")
+    return (gpu.architecture,)

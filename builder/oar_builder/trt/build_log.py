@@ -16,15 +16,16 @@ _ITEM_BYTES = {"Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2}
 
 @dataclass(frozen=True)
 class BuildLog:
+    """A plan's kernels and memory."""
+
     kernels: list[str]  # in launch order, by TensorRT's names for what it fused
     scratch_bytes: int
     constant_bytes: int
-    copies: dict[str, int] = field(
-        default_factory=dict
-    )  # bytes written, by the input that is copied or widened
+    copies: dict[str, int] = field(default_factory=dict)  # bytes written, by each input copied or widened
 
 
 def parse_build_log(lines: Sequence[str]) -> BuildLog:
+    """Reads the lines that TensorRT logged while it built one plan."""
     text = "\n".join(lines)
     kernels = [
         re.sub(r"^_+(myl_)?|_myl[\d_]+$", "", name) if name.startswith("_") else kind

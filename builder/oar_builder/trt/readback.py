@@ -130,7 +130,7 @@ READERS: dict[str, tuple[str, str, Callable[[Any], Node]]] = {
 
 
 def read_back(segment: Segment) -> Network:
-    """Tensors are numbered in order, so TensorRT's own names for them leave no trace."""
+    """A segment's network as plain data. Tensors are numbered in order, so TensorRT's names leave no trace."""
     trt, network = segment.trt, segment.network
     nodes: list[Node] = []
     arrays: dict[str, np.ndarray] = {}
@@ -156,12 +156,8 @@ def read_back(segment: Segment) -> Network:
 
     for tensor in map(network.get_input, range(network.num_inputs)):
         profile = segment.profiles.get(tensor.name)
-        add(
-            tensor,
-            "input",
-            [],
-            {"profile": list(profile), "rows": tensor.get_dimension_name(0)} if profile else {},
-        )
+        dynamic = {"profile": list(profile), "rows": tensor.get_dimension_name(0)} if profile else {}
+        add(tensor, "input", [], dynamic)
     # We never rewire a layer, so the order in which they were added is a running order.
     for layer in map(network.get_layer, range(network.num_layers)):
         kind = trt.ILayer.type.fget(layer).name

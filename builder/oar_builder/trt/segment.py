@@ -8,11 +8,11 @@ from oar_runtime.artifact.program import View
 
 from .backend import Backend
 
-Profile = tuple[int, int, int]  # the least, usual and most rows
+Profile = tuple[int, int, int]  # the min, opt and max rows
 
 
 class Segment:
-    """It stays open until its program ends, because only later steps show which tensors must leave it."""
+    """A network being defined. It stays open to the program's end, as later steps decide what leaves it."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.trt = backend, backend.trt

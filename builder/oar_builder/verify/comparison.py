@@ -9,7 +9,7 @@ from PIL import Image
 
 from oar_runtime.artifact import Artifact
 from oar_runtime.engine import Engine
-from oar_runtime.errors import InputError
+from oar_runtime.errors import InputError, install_command
 from oar_runtime.processor import Picture
 from oar_runtime.processor.grid import GridProcessor
 
@@ -19,16 +19,19 @@ TOLERANCE = {"fp32": 5e-4, "fp16": 2e-2, "bf16": 8e-2}  # the largest error, ove
 
 
 class Finding(NamedTuple):
+    """The outcome of comparing one stage."""
+
     stage: str
     same: bool | None  # None: not compared
     detail: str
 
 
 def load_reference(artifact: Artifact, folder: Path | None) -> Any:
+    """Loads the artifact's checkpoint, or the one in `folder`, in transformers."""
     try:
         from .reference import Reference
     except ImportError as error:
-        raise InputError(f"The comparison needs {error.name}. Run `pip install '.[verify]'`.") from error
+        raise InputError(f"The comparison needs {error.name}. Run {install_command('verify')}.") from error
     if folder is None:
         built_from = artifact.manifest.checkpoint
         if built_from["source"] is None and not Path(built_from["model"]).is_dir():
@@ -53,16 +56,18 @@ def load_reference(artifact: Artifact, folder: Path | None) -> Any:
 def compare(
     engine: Engine, reference: Any, image: Image.Image, task: str | None, tokens: int
 ) -> Iterator[Finding]:
-    """Each stage is built on the ones before it, so the first that differs is the one to look at."""
+    """Compares stage by stage. Each builds on those before it, so the first that differs is the one to look at."""
     processor, text = engine.processor, engine.prepare(image, task=task).text
     request = engine.prepare(image, prompt=text)  # as a free prompt, which is all that transformers knows
     prompt = request.prompt
     if prompt.warnings:
         raise InputError(f"{prompt.warnings[0]} transformers would not. Compare on a smaller image.")
     (picture,), ids = prompt.pictures, prompt.ids.tolist()
-    if isinstance(processor, GridProcessor):  # what a maker's client does before transformers sees the image
+    if isinstance(
+        processor, GridProcessor
+    ):  # what a publisher's client does before transformers sees the image
         image = processor.prepared(image)
-    other_areas = reference.use_areas(processor.pixel_limits)
+    other_areas = processor.limits_replace_size and reference.use_areas(processor.pixel_limits)
     if (their_ids := reference.prompt_ids(image, text, processor, picture.tokens)) is None:
         yield Finding("prompt ids", None, "the checkpoint has no chat_template.jinja")
     else:

@@ -22,6 +22,8 @@ _NO_REFERENCE = "No code from a checkpoint is run, so there is nothing to compar
 
 @dataclass(frozen=True)
 class Run:
+    """What transformers computed for one prompt."""
+
     image_rows: np.ndarray  # what the first decoder layer gets in the image tokens' places
     token_ids: list[int]
     logits: np.ndarray  # [token, vocabulary]
@@ -58,6 +60,8 @@ def _load_model(folder: Path, config: Config, kind: str) -> Any:
 
 
 class Reference:
+    """A checkpoint's model and image processor, loaded in transformers."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, config = folder, Config.read(folder / "config.json")
         kind = _model_type(config)
@@ -67,17 +71,16 @@ class Reference:
         model = _load_model(folder, config, kind)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
         self._image_processor = transformers.AutoImageProcessor.from_pretrained(folder, **_LOADING)
-        self._whole_images = type(self._image_processor).__name__.startswith("Pixtral")
-        if self._whole_images:  # PixtralProcessor has it round each side to whole tokens
+        has_patches = hasattr(self._image_processor, "patch_size")
+        self._whole_images = has_patches and "image_sizes" in self._image_processor.model_input_names
+        if self._whole_images:  # the model's processor has it round each side to whole tokens
             self._image_processor.patch_size = (
                 model.config.vision_config.patch_size * model.config.spatial_merge_size
             )
 
     def use_areas(self, areas: Sequence[float]) -> bool:
-        """Whether these bounds replaced the checkpoint's own, as some model cards say that they should."""
+        """Sets the image processor's bounds on the area. Returns whether they differ from the checkpoint's own."""
         size = self._image_processor.size
-        if not type(self._image_processor).__name__.startswith("Qwen2VL"):  # others read `size` in other ways
-            return False
         if (size.shortest_edge, size.longest_edge) != tuple(areas):
             size.shortest_edge, size.longest_edge = areas
             self._other_areas = True
@@ -86,7 +89,7 @@ class Reference:
     def prompt_ids(
         self, image: Image.Image, text: str, processor: Processor, tokens: int
     ) -> list[int] | None:
-        """By the checkpoint's chat template, or None if it has none. `tokens` is how many the image takes."""
+        """The ids by the checkpoint's chat template, or None without one. The image takes `tokens` of them."""
         if not (path := self._folder / "chat_template.jinja").is_file():
             return None
         system = processor.template_system
@@ -127,7 +130,7 @@ class Reference:
 
     @torch.no_grad()
     def run(self, image: Image.Image, prompt_ids: list[int], tokens: int, stop_tokens: list[int]) -> Run:
-        """Greedy, with none of the checkpoint's penalties."""
+        """Generates greedily, with none of the checkpoint's penalties."""
         model, ids = self._model, torch.tensor([prompt_ids])
         is_image = ids == model.config.image_token_id
         inputs = {**self._image_processor([image], return_tensors="pt"), "mm_token_type_ids": is_image.int()}
@@ -136,13 +139,8 @@ class Reference:
         inputs = {name: value.to(model.device) for name, value in inputs.items() if name in accepted}
 
         entering = []
-        hook = (
-            model.get_decoder()
-            .layers[0]
-            .input_layernorm.register_forward_pre_hook(
-                lambda layer, arguments: entering.append(arguments[0][0].cpu())
-            )
-        )
+        first_norm = model.get_decoder().layers[0].input_layernorm
+        hook = first_norm.register_forward_pre_hook(lambda _, given: entering.append(given[0][0].cpu()))
         model.generation_config = transformers.GenerationConfig(
             eos_token_id=stop_tokens, pad_token_id=stop_tokens[0]
         )

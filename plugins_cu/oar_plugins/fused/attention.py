@@ -22,10 +22,11 @@ class MmaAttention(Attention):
     """
 
     name = "mma_attention"
+    threads = 256
     headers = ("common.cuh", "attention.cuh", "fused.cuh", "mma.cuh")
     launch_fields = ("rows", "lanes")
     overlaps = True
-    lanes: int = 1  # the most that its rows belong to
+    lanes: int = 1  # the maximum that its rows belong to
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,7 +43,7 @@ class MmaAttention(Attention):
 
     @property
     def parts(self) -> int:
-        """The blocks that share a lane's keys. It must never depend on the rows, the length or the card."""
+        """The blocks that share a lane's keys. It must never depend on the rows, the length or the GPU."""
         return min(32, max(8, 128 // self.kv_heads))
 
     @property
@@ -52,10 +53,6 @@ class MmaAttention(Attention):
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.lanes + (self.rows - self.lanes) // BLOCK_ROWS, self.kv_heads, self.parts)
-
-    @property
-    def threads(self) -> int:
-        return 256
 
     @property
     def shared_bytes(self) -> int:

@@ -11,7 +11,7 @@ from ..state import MAX_ROWS
 
 THREADS, BLOCK_ROWS = 256, 16
 MAX_BLOCKS = 256  # each takes several tiles in turn, so that it norms its rows only once
-WIDEST_NORM = 8192  # a block holds a row in registers
+MAX_NORM_WIDTH = 8192  # a block holds a row in registers
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Matmul(Plugin):
     """
 
     name = "matmul"
+    max_rows = MAX_ROWS
+    threads = THREADS
     headers = ("common.cuh", "fused.cuh", "mma.cuh", "norm.cuh")
     overlaps = True
     dtype: str
@@ -45,8 +47,7 @@ class Matmul(Plugin):
     added: bool = False  # `operand` is added to it
 
     def __post_init__(self) -> None:
-        if not 1 <= self.rows <= MAX_ROWS:
-            raise ValueError(f"matmul takes 1 to {MAX_ROWS} rows, not {self.rows}")
+        super().__post_init__()
         _check_rows(self.name, self.dtype, self.inputs)
         if self.quantized and (channels := self.outputs + self.padding) % 4:
             raise ValueError(f"matmul takes int8 weights whose outputs 4 divides, not {channels}")
@@ -68,10 +69,6 @@ class Matmul(Plugin):
     def grid(self) -> tuple[int, int, int]:
         tiles = math.ceil(self.outputs / (32 if self.quantized else 16))
         return (math.ceil(self.rows / BLOCK_ROWS), math.ceil(tiles / math.ceil(tiles / MAX_BLOCKS)), 1)
-
-    @property
-    def threads(self) -> int:
-        return THREADS
 
     @property
     def shared_bytes(self) -> int:
@@ -133,6 +130,7 @@ class NormRows(Plugin):
     """Looks up, scales and norms each row and adds a residual, each only if asked. It rounds as `Matmul` does."""
 
     name = "norm_rows"
+    threads = THREADS
     headers = ("common.cuh", "fused.cuh", "norm.cuh")
     overlaps = True
     dtype: str
@@ -151,21 +149,15 @@ class NormRows(Plugin):
         super().__post_init__()
         for width in (self.width, self.before, self.after):
             _check_rows(self.name, self.dtype, width)
-        if self.width > WIDEST_NORM:
-            raise ValueError(f"norm_rows takes rows of up to {WIDEST_NORM} channels, not {self.width}")
-
-    @property
-    def threads(self) -> int:
-        return THREADS
+        if self.width > MAX_NORM_WIDTH:
+            raise ValueError(f"norm_rows takes rows of up to {MAX_NORM_WIDTH} channels, not {self.width}")
 
     @property
     def params(self) -> tuple[Param, ...]:
         dtype, rows, whole = self.dtype, (self.rows, self.width), self.before + self.width + self.after
         present = [
-            (
-                True,
-                Param("x", "in", dtype, (ANY, self.width) if self.gathered else rows, lookup=self.gathered),
-            ),
+            (self.gathered, Param("x", "in", dtype, (ANY, self.width), lookup=True)),
+            (not self.gathered, Param("x", "in", dtype, rows)),
             (self.gathered, Param("indices", "in", "int32", (self.rows,))),
             (self.normed, Param("norm_weight", "in", dtype, (self.width,))),
             (self.centered, Param("norm_bias", "in", dtype, (self.width,))),

@@ -1,6 +1,6 @@
-// Rotary, per-head norms, cache write and attention for 1 to 64 query rows, in one launch.
+// Rotary, per-head norms, KV cache write and attention for 1 to 64 query rows, in one launch.
 //
-// Grid: (row, KV head, part). Part 0 covers the keys of this step and writes the row's own to the cache;
+// Grid: (row, KV head, part). Part 0 covers the keys of this step and writes the row's own to the KV cache;
 // the other parts split the keys that were cached before it. No block reads a cache row that this launch
 // writes. A block serves all the query heads of its KV head, so each key is loaded once for them.
 // The last block of a (row, KV head) to finish merges the parts in a fixed order: results repeat exactly.

@@ -16,10 +16,10 @@ KERNEL(THREADS) delta_net(
     const T* __restrict__ taps,       // [TAPS, CONVOLVED]
     const float* __restrict__ rates,  // [2, VALUE_HEADS]: A_log, then dt_bias
     const float* __restrict__ norm,   // [HEAD_DIM]
-    T* ring,                          // [seats, RING, CONVOLVED]
-    float* __restrict__ matrices,     // [seats, VALUE_HEADS, HEAD_DIM, HEAD_DIM]
-    int* marks,                       // [seats, VALUE_HEADS]: the first slot that the matrix lacks
-    float* journal,                   // [seats, VALUE_HEADS, STEP_ROWS, ENTRY], from the mark on
+    T* ring,                          // [lanes, RING, CONVOLVED]
+    float* __restrict__ matrices,     // [lanes, VALUE_HEADS, HEAD_DIM, HEAD_DIM]
+    int* marks,                       // [lanes, VALUE_HEADS]: the first slot that the matrix lacks
+    float* journal,                   // [lanes, VALUE_HEADS, STEP_ROWS, ENTRY], from the mark on
     T* __restrict__ output) {         // [rows, VALUE_HEADS, HEAD_DIM]
   const int first = blockIdx.x, head = blockIdx.y, thread = threadIdx.x, line = thread / TEAM * LINES;
   const Row row = rows[first];

@@ -13,7 +13,7 @@ KERNEL(THREADS) delta_net_prepare(
     const int* __restrict__ last,     // its last row
     const T* __restrict__ taps,       // [TAPS, CONVOLVED]
     const float* __restrict__ rates,  // [2, VALUE_HEADS]: A_log, then dt_bias
-    T* ring,                          // [seats, RING, CONVOLVED]
+    T* ring,                          // [lanes, RING, CONVOLVED]
     float* __restrict__ convolved,    // [rows, CONVOLVED]
     Gates* __restrict__ gates) {      // [rows, VALUE_HEADS]
   const int count = *last + 1, first = blockIdx.x * RUN, end = min(first + RUN, count);

@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(ALONE) delta_net_scan(
     const State* __restrict__ state,
     const int* __restrict__ past,         // the chunk's first slot. At 0 the matrix starts from zero.
     const int* __restrict__ last,         // its last row
-    float* __restrict__ matrices,         // [seats, VALUE_HEADS, HEAD_DIM, HEAD_DIM]
-    int* __restrict__ marks,              // [seats, VALUE_HEADS]: the first slot that the matrix lacks
+    float* __restrict__ matrices,         // [lanes, VALUE_HEADS, HEAD_DIM, HEAD_DIM]
+    int* __restrict__ marks,              // [lanes, VALUE_HEADS]: the first slot that the matrix lacks
     float* __restrict__ output) {         // [rows, VALUE_HEADS, HEAD_DIM]
   const int head = blockIdx.y, thread = threadIdx.x, team = thread / TEAM, count = *last + 1;
   const int owner = state->seat * VALUE_HEADS + head, first_line = blockIdx.x * SLICE;

@@ -1,4 +1,4 @@
-// What the two expert kernels share: products with weights of 32, 16 or 8 bits.
+// What the two expert kernels share: matmuls with weights of 32, 16 or 8 bits.
 
 constexpr int SLOTS = TOP_K + SHARED, TOTAL = ROUTED + SHARED;
 

@@ -1,6 +1,6 @@
 // The tensor-core and asynchronous instructions of sm_80 and later.
 //
-// In an m16n8k16 product, lane 4g + t holds these elements, two to a register in A and B:
+// In an m16n8k16 MMA, lane 4g + t holds these elements, two to a register in A and B:
 //   A: rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8    B: column g at k = 2t, 2t + 8
 //   C: row g at columns 2t, 2t + 1, and then row g + 8
 

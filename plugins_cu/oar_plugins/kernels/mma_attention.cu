@@ -1,15 +1,15 @@
-// Rotary, per-head norms, cache write and attention on tensor cores, for 1 to 64 query rows in one launch.
+// Rotary, per-head norms, KV cache write and attention on tensor cores, for 1 to 64 query rows in one launch.
 //
 // Grid: (up to 16 neighbouring rows of one lane, KV head, part). The rows times the heads of the group are the
-// columns of every product, so a block reads each key once for all of them. Tile i of a lane's slots belongs to
+// columns of every matmul, so a block reads each key once for all of them. Tile i of a lane's slots belongs to
 // part i % PARTS, and this step's keys take their places in those tiles. The last block to finish merges the parts
 // in order. So a row's result has the same bits whatever the other rows are, and whichever keys were cached.
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, TEAMS = THREADS / TEAM;
 constexpr int BLOCK_ROWS = 16;
 constexpr int COLUMN_TILES = BLOCK_ROWS * GROUP / 8;
-constexpr int KEY_TILES = TILE / 16;                             // of the scores' product
-constexpr int CHANNEL_TILES = (HEAD_DIM / 16 + WARPS - 1) / WARPS;  // that a warp has of the values' product
+constexpr int KEY_TILES = TILE / 16;                             // of the scores' matmul
+constexpr int CHANNEL_TILES = (HEAD_DIM / 16 + WARPS - 1) / WARPS;  // that a warp has of the values' matmul
 constexpr int STRIDE = HEAD_DIM + 8, SCORE_STRIDE = TILE + 4;   // eight rows then share no bank
 constexpr int PARTIAL = HEAD_DIM + 4;  // weighted values, then the peak score and the total weight
 

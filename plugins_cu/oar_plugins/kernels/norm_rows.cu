@@ -1,4 +1,4 @@
-// The work on rows that no product takes in: a lookup, a scale, a norm and a residual add. One block a row.
+// The work on rows that no matmul takes in: a lookup, a scale, a norm and a residual add. One block a row.
 
 typedef DTYPE T;
 

@@ -8,7 +8,7 @@ KERNEL(THREADS) propose_head(
     const T* __restrict__ source,     // [LANES, WIDTH]
     State* state,
     int* history,
-    T* __restrict__ rings) {          // [seats, RING, WIDTH]
+    T* __restrict__ rings) {          // [lanes, RING, WIDTH]
   const int lane = blockIdx.x;
   state += lane;
   if (!wants_head_draft(state)) return;

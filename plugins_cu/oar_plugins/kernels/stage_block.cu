@@ -1,4 +1,4 @@
-// Lays out a pass of a block drafter: the block, then the committed rows that its cache lacks.
+// Lays out a pass of a block drafter: the block, then the committed rows that its KV cache lacks.
 // Thread i fills row i of each half.
 
 KERNEL(64) stage_block(

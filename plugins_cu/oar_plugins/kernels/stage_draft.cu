@@ -1,4 +1,4 @@
-// Lays out a draft pass: the rows that its cache lacks, newest first. One thread a row.
+// Lays out a draft pass: the rows that its KV cache lacks, newest first. One thread a row.
 // A draft row pairs the state at a slot with the token after it.
 
 KERNEL(64) stage_draft(

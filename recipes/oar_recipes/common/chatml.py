@@ -12,6 +12,7 @@ class ChatMlProcessor(GridProcessor):
     control_tokens: tuple[str, ...] = ("<|im_start|>", "<|vision_start|>", "<|vision_end|>")
     end_tokens = ("<|im_end|>", "<|endoftext|>")  # a config.json seldom names both
     template_image = "<|vision_start|><|image_pad|><|vision_end|>"
+    limits_replace_size = True
     system_message = "You are a helpful assistant."  # empty for no system turn
 
     def __init__(self, folder: Path) -> None:

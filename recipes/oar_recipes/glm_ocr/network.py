@@ -28,7 +28,7 @@ def vision_block(checkpoint: Checkpoint, name: str, config: Config) -> VitLayer:
 
 
 class GlmOcrTower(Tower):
-    """An item is the group of patches that becomes one token."""
+    """GLM-OCR's tower. An item is the group of patches that becomes one token."""
 
     rows_per_item = 1
 
@@ -68,7 +68,7 @@ class GlmOcrTower(Tower):
 
 
 class GlmLayer(DecoderLayer):
-    """Each branch is normed on its way out too. `post_attention_layernorm` is the MLP's input norm."""
+    """A layer that also norms each branch's output. `post_attention_layernorm` is the MLP's input norm."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, config: TextConfig) -> None:
         super().__init__(checkpoint, name, config)
@@ -86,7 +86,7 @@ class GlmLayer(DecoderLayer):
 
 
 def load_mtp(checkpoint: Checkpoint, decoder: Decoder) -> Mtp | None:
-    """It is stored as one more layer. A checkpoint that transformers has saved again lacks it."""
+    """Loads the MTP draft, stored as one more layer. A checkpoint that transformers has saved again lacks it."""
     config, name = decoder.config, f"{TEXT}.layers.{len(decoder.layers)}"
     if not any(f"{name}.{part}.weight" in checkpoint for part in ("enorm", "eh_proj")):
         return None

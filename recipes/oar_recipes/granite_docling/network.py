@@ -14,7 +14,7 @@ VISION = "model.vision_model"
 
 
 class TileTower(Tower):
-    """An item is one tile."""
+    """SigLIP and the connector. An item is one tile."""
 
     items_per_run = 5
 

@@ -6,7 +6,7 @@ from oar_builder.checkpoint import Checkpoint
 from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.graph.weight import Weight
 from oar_builder.nn import LayerNorm, Linear, SwiGlu
-from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.nn.decoder import Decoder, QkNormLayer, TextConfig, is_tied
 from oar_builder.nn.tower import Normalize, Tower
 from oar_builder.nn.vit import Mlp, VitLayer, square_blocks, tile_embedding
 from oar_builder.programs.draft_head import DraftHead
@@ -47,7 +47,7 @@ def intern_layer(checkpoint: Checkpoint, name: str, config: Config) -> VitLayer:
 
 
 class InternTower(Tower):
-    """An item is one tile. Its class token takes part in attention, and is then dropped."""
+    """InternViT. An item is one tile. Its class token takes part in attention, and is then dropped."""
 
     items_per_run = 5
 
@@ -56,12 +56,9 @@ class InternTower(Tower):
         root = {"force_image_size": tile, "downsample_ratio": 0.5, "ps_version": "v2", "select_layer": -1}
         for key, value in root.items():
             checkpoint.config.expect(key, value)
-        for key, value in {
-            "hidden_act": "gelu",
-            "norm_type": "layer_norm",
-            "qk_normalization": False,
-        }.items():
-            config.expect(key, value)
+        config.expect("hidden_act", "gelu")
+        config.expect("norm_type", "layer_norm")
+        config.expect("qk_normalization", False)
         self.patch = config.size("patch_size")
         if tile % (2 * self.patch):
             raise config.wrong("image_size", "an even number of patches")
@@ -113,7 +110,7 @@ def load(checkpoint: Checkpoint) -> VisionLanguageModel:
         "language_model.model",
         TextConfig.read(text, axes=1),
         tied=is_tied(text),
-        layer=Qwen3Layer,
+        layer=QkNormLayer,
         head_name="language_model.lm_head",
     )
     tower = InternTower(checkpoint, checkpoint.config.section("vision_config"), decoder.config.hidden_size)

@@ -26,7 +26,7 @@ from oar_runtime.config import Config
 log = logging.getLogger("oar")
 
 MERGER = "vit.perceive"
-LIMITS = Limits(max_context=20480, max_image_tokens=9216)  # an A4 page at 300 dpi, on an 8 GB card
+LIMITS = Limits(max_context=20480, max_image_tokens=9216)  # an A4 page at 300 dpi, on an 8 GB GPU
 
 
 def vision_layer(checkpoint: Checkpoint, name: str, config: Config) -> VitLayer:
@@ -43,7 +43,7 @@ def vision_layer(checkpoint: Checkpoint, name: str, config: Config) -> VitLayer:
 
 
 class HunyuanTower(Tower):
-    """An item is the group of patches that becomes one token.
+    """HunyuanOCR's tower. An item is the group of patches that becomes one token.
 
     Only the position table tells patches apart, so listing them by group and not by row changes nothing.
     """
@@ -95,6 +95,8 @@ class HunyuanTower(Tower):
 
 
 class HunyuanLayer(DecoderLayer):
+    """A layer that norms each query head and key head after rotation."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, config: TextConfig) -> None:
         super().__init__(checkpoint, name, config)
         names = ("query_layernorm", "key_layernorm")
@@ -102,6 +104,8 @@ class HunyuanLayer(DecoderLayer):
 
 
 class HunyuanDecoder(Decoder):
+    """A decoder with rotary positions on four axes."""
+
     def rotary(self, positions: int) -> Rotary:
         """The axes share out the channels, not the frequencies, so the two of a pair follow different axes."""
         config, half = self.config, self.config.head_dim // 2
@@ -111,7 +115,7 @@ class HunyuanDecoder(Decoder):
 
 
 def text_config(text: Config) -> TextConfig:
-    """From any of the forms in which the rotary settings have been published or saved."""
+    """Reads the decoder's config, from any form in which its rotary settings have been published or saved."""
     text.expect("use_qk_norm", True)  # `qk_norm` is a leftover that means nothing
     rope = text.section("rope_parameters" if text.get("rope_parameters", None) else "rope_scaling")
     for key in ("rope_type", "type"):
@@ -128,7 +132,7 @@ def text_config(text: Config) -> TextConfig:
 
 
 def load(checkpoint: Checkpoint) -> VisionLanguageModel:
-    """Version 1.5. The repository's root held 1.0 in its first commits."""
+    """Loads version 1.5. The repository's root held 1.0 in its first commits."""
     if not checkpoint.config.get("text_config", None):
         log.warning(
             "config.json has the form of HunyuanOCR 1.0. If it is that, pass --recipe HunyuanOCR-1.0."
@@ -137,6 +141,7 @@ def load(checkpoint: Checkpoint) -> VisionLanguageModel:
 
 
 def load_either(checkpoint: Checkpoint) -> VisionLanguageModel:
+    """Loads version 1.0 or 1.5."""
     root = checkpoint.config
     text = text_section(root)
     config = text_config(text)

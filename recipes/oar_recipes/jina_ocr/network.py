@@ -36,7 +36,7 @@ def clip_layer(checkpoint: Checkpoint, name: str, width: int, heads: int) -> Vit
 
 
 class Clip:
-    """It takes SAM's features in place of its own patch embedding, and has no final norm."""
+    """CLIP's tower, with SAM's features in place of its own patch embedding, and no final norm."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, config: Config) -> None:
         self.width = width = config.size("width")
@@ -85,7 +85,7 @@ class Encoder:
 
 
 class TileTower(Tower):
-    """An item is one tile. The prompt takes their rows in the mosaic's order, with the global view's line end."""
+    """Encodes tiles, one an item. The prompt takes their rows in mosaic order, with the global view's line end."""
 
     items_per_run = 6  # an upright page's
 
@@ -98,7 +98,7 @@ class TileTower(Tower):
 
 
 class GlobalTower(Tower):
-    """The one item is the whole image. Each line of its features gets a line end, and the last a separator."""
+    """Encodes the whole image as one item. Each line of features gets a line end, and the last a separator."""
 
     items_per_run = 1
 
@@ -120,6 +120,8 @@ class GlobalTower(Tower):
 
 
 class ExpertLayer(DecoderLayer):
+    """A layer whose MLP is a mixture of experts."""
+
     def load_mlp(self, checkpoint: Checkpoint, name: str, config: TextConfig) -> Layer:
         return Experts(checkpoint, name, checkpoint.config)
 
@@ -150,13 +152,8 @@ def load_mtp(checkpoint: Checkpoint, decoder: Decoder) -> Mtp | None:
 
 
 def load(checkpoint: Checkpoint) -> VisionLanguageModel:
-    """The decoder's settings are at the config's root. `language_config` repeats only some of them."""
-    for key, value in (
-        ("use_mla", False),
-        ("moe_layer_freq", 1),
-        ("tile_tag", "2D"),
-        ("sliding_window", None),
-    ):
+    """Loads the model. The decoder's settings are at the config's root; `language_config` repeats only some."""
+    for key, value in dict(use_mla=False, moe_layer_freq=1, tile_tag="2D", sliding_window=None).items():
         checkpoint.config.expect(key, value)
     config = TextConfig.read(checkpoint.config, axes=1)
     decoder = Decoder.load(checkpoint, "model", config, tied=is_tied(checkpoint.config), layer=decoder_layer)

@@ -18,8 +18,9 @@ WINDOW, NECK, MLP_RATIO, EPSILON = 14, 256, 4, 1e-6
 
 
 class SamBlock:
+    """A block with relative position bias. It attends within windows, unless trained on a grid of `whole_side`."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, config: Config, whole_side: int | None) -> None:
-        """It attends within windows, unless it was trained on a whole grid of `whole_side`."""
         width, self.heads, self.windowed = config.size("width"), config.size("heads"), whole_side is None
         self.norm1, self.norm2 = (LayerNorm(checkpoint, f"{name}.norm{i}", width, EPSILON) for i in (1, 2))
         self.qkv = Linear.load(checkpoint, f"{name}.attn.qkv", width, 3 * width, bias=True)
@@ -74,6 +75,8 @@ def _by_offset(table: np.ndarray, side: int) -> np.ndarray:
 
 
 class Sam:
+    """SAM's ViT and its convolutional neck."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, config: Config, image_size: int) -> None:
         width, side = config.size("width"), image_size // PATCH
         self.patch_embed = tile_embedding(checkpoint, f"{name}.patch_embed.proj", width, PATCH)

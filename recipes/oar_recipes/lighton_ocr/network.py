@@ -7,7 +7,7 @@ import numpy as np
 from oar_builder.checkpoint import Checkpoint
 from oar_builder.graph.tensor import Tensor
 from oar_builder.nn import Linear, RmsNorm, Rotary, SwiGlu, frequencies
-from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.nn.decoder import Decoder, QkNormLayer, TextConfig, is_tied
 from oar_builder.nn.tower import Tower
 from oar_builder.nn.vit import Mlp, PatchEmbedding, VitLayer, patch_inputs
 from oar_builder.programs.model import Limits, VisionLanguageModel
@@ -18,12 +18,11 @@ EPSILON = 1e-5  # of the encoder's norms; the config does not state it
 
 
 def pixtral_layer(checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int) -> VitLayer:
-    *qkv, out = (Linear.load(checkpoint, f"{name}.attention.{part}_proj", width, width) for part in "qkvo")
     return VitLayer(
         heads,
         norm1=RmsNorm(checkpoint, f"{name}.attention_norm", width, EPSILON),
-        qkv=Linear.joined(f"{name}.attention.qkv_proj", qkv),
-        out=out,
+        qkv=Linear.load_qkv(checkpoint, f"{name}.attention", width, width, width),
+        out=Linear.load(checkpoint, f"{name}.attention.o_proj", width, width),
         norm2=RmsNorm(checkpoint, f"{name}.ffn_norm", width, EPSILON),
         mlp=SwiGlu.load(checkpoint, f"{name}.feed_forward", width, inner),
     )
@@ -37,7 +36,7 @@ def pixtral_rotary(head_dim: int, merge: int, theta: float) -> Rotary:
 
 
 class PixtralTower(Tower):
-    """An item is the group of patches that becomes one token. Patches attend over the whole image."""
+    """Pixtral's tower. An item is the patches of one token, and they attend over the whole image."""
 
     rows_per_item = 1
 
@@ -92,7 +91,7 @@ def load(checkpoint: Checkpoint) -> VisionLanguageModel:
         name, head = "language_model.model", "language_model.lm_head"
     else:
         name, head = "model.language_model", "lm_head"
-    decoder = Decoder.load(checkpoint, name, config, tied=tied, layer=Qwen3Layer, head_name=head)
+    decoder = Decoder.load(checkpoint, name, config, tied=tied, layer=QkNormLayer, head_name=head)
     tower = PixtralTower(checkpoint, config)
     side = math.ceil(checkpoint.preprocessor.section("size").size("longest_edge") / tower.cell)
     return VisionLanguageModel(tower, decoder, Limits(16384, side**2))

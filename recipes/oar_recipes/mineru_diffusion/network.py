@@ -1,7 +1,7 @@
 """MinerU-Diffusion: Qwen2-VL's tower on a Qwen3 decoder that denoises a block of tokens at a time."""
 
 from oar_builder.checkpoint import Checkpoint
-from oar_builder.nn.decoder import Decoder, Qwen3Layer, TextConfig, is_tied
+from oar_builder.nn.decoder import Decoder, QkNormLayer, TextConfig, is_tied
 from oar_builder.programs.diffusion import BlockDiffusionModel
 from oar_builder.programs.model import Limits
 from oar_recipes.common.networks.qwen2_vl import Qwen2VlTower
@@ -9,7 +9,7 @@ from oar_recipes.common.networks.qwen2_vl import Qwen2VlTower
 from .config import text_config, vision_config
 from .processor import MASK, MinerUDiffusionProcessor
 
-BLOCK = 32  # tokens; the maker's scripts set it, and the config does not
+BLOCK = 32  # tokens; the publisher's scripts set it, and the config does not
 
 
 def load(checkpoint: Checkpoint) -> BlockDiffusionModel:
@@ -23,7 +23,7 @@ def load(checkpoint: Checkpoint) -> BlockDiffusionModel:
         "language_model.model",
         config,
         tied=is_tied(root, text),
-        layer=Qwen3Layer,
+        layer=QkNormLayer,
         head_name="language_model.lm_head",
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from oar_builder.checkpoint import Checkpoint, weight_files
 from oar_builder.graph.tensor import Tensor, concat
 from oar_builder.nn import LayerNorm, Linear
-from oar_builder.nn.decoder import Attend, Decoder, TextConfig
+from oar_builder.nn.decoder import Attend, Decoder, ResidualBlock, TextConfig
 from oar_builder.nn.tower import Normalize, Tower
 from oar_builder.nn.vit import Mlp, VitLayer, timm_layer
 from oar_builder.programs.model import Limits, VisionLanguageModel
@@ -27,7 +27,7 @@ def radio_layer(checkpoint: Checkpoint, name: str, width: int, inner: int, heads
 
 
 class RadioTower(Tower):
-    """An item is four patches along a row. One more row, made of two class tokens, ends the image."""
+    """C-RADIO. An item is four patches along a row. One more row, made of two class tokens, ends the image."""
 
     rows_per_item = 1
     row_inputs = {"order": Spec("int32", ())}  # noqa: RUF012
@@ -44,10 +44,8 @@ class RadioTower(Tower):
         }
         self.normalize = Normalize(checkpoint.preprocessor)
 
-        name, prefix_tokens = (
-            f"{RADIO}.model.patch_generator",
-            config.section("args").size("register_multiple"),
-        )
+        name = f"{RADIO}.model.patch_generator"
+        prefix_tokens = config.section("args").size("register_multiple")
         self.embedder = Linear.load(checkpoint, f"{name}.embedder", 3 * patch**2, width)
         self.pos_embed = checkpoint.take(f"{name}.pos_embed", 1, self.side**2, width).reshape(
             self.side, self.side * width
@@ -87,39 +85,36 @@ class RadioTower(Tower):
         return table.reshape(side**2, -1).take(places).cast(program.dtype)
 
 
-class MbartLayer:
-    """Without cross-attention. The first also norms the embeddings, image rows among them."""
+class MbartLayer(ResidualBlock):
+    """An mBART layer without cross-attention. The first also norms the embeddings, image rows among them."""
 
     def __init__(self, checkpoint: Checkpoint, index: int, config: TextConfig) -> None:
         self.name = name = f"decoder.layers.{index}"
         width, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
-        parts = [
-            Linear.load(checkpoint, f"{name}.self_attn.{part}_proj", width, size, bias=True)
-            for part, size in (("q", width), ("k", keys), ("v", keys))
-        ]
         self.embedding_norm = (
             None if index else LayerNorm(checkpoint, "decoder.layernorm_embedding", width, DECODER_EPSILON)
         )
         self.attention_norm = LayerNorm(checkpoint, f"{name}.self_attn_layer_norm", width, DECODER_EPSILON)
-        self.qkv_proj = Linear.joined(f"{name}.self_attn.qkv_proj", parts)
-        self.out_proj = Linear.load(checkpoint, f"{name}.self_attn.out_proj", width, width, bias=True)
-        self.mlp_norm = LayerNorm(checkpoint, f"{name}.final_layer_norm", width, DECODER_EPSILON)
+        self.qkv_proj = Linear.load_qkv(checkpoint, f"{name}.self_attn", width, width, keys, bias=True)
+        self.o_proj = Linear.load(checkpoint, f"{name}.self_attn.out_proj", width, width, bias=True)
+        self.post_attention_layernorm = LayerNorm(
+            checkpoint, f"{name}.final_layer_norm", width, DECODER_EPSILON
+        )
         sizes = (width, config.intermediate_size, width)
         self.mlp = Mlp.load(checkpoint, (f"{name}.fc1", f"{name}.fc2"), sizes, Tensor.gelu)
 
     def __call__(self, x: Tensor, attend: Attend, only: Tensor | None = None) -> Tensor:
-        x = self.embedding_norm(x) if self.embedding_norm else x
-        attended = attend(self.name, self.qkv_proj(self.attention_norm(x)))
-        if only is not None:
-            x, attended = x.take(only), attended.take(only)
-        x = x + self.out_proj(attended)
-        return x + self.mlp(self.mlp_norm(x))
+        return super().__call__(self.embedding_norm(x) if self.embedding_norm else x, attend, only)
+
+    def attention(self, x: Tensor, attend: Attend) -> Tensor:
+        return attend(self.name, self.qkv_proj(self.attention_norm(x)))
 
 
 @dataclass(frozen=True)
 class MbartDecoder(Decoder):
+    """A decoder that scales its token embeddings. Image rows do not pass through `embed`, so they are not."""
+
     def embed(self, tokens: Tensor) -> Tensor:
-        """Image rows do not pass here, so they are not scaled."""
         return super().embed(tokens) * math.sqrt(self.config.hidden_size)
 
 

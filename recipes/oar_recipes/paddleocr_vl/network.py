@@ -23,9 +23,9 @@ VISION = "visual.vision_model"
 
 
 class PaddleOcrTower(Tower):
-    """An item is the group of patches that becomes one token.
+    """SigLIP and the projector. An item is the group of patches that becomes one token.
 
-    The maker keeps patches in row order and groups them in the projector. Every patch sees every other
+    Upstream keeps patches in row order and groups them in the projector. Every patch sees every other
     and carries its own position, so grouping them first gives the same rows.
     """
 
@@ -82,5 +82,5 @@ def load(checkpoint: Checkpoint) -> VisionLanguageModel:
     # tied, so a checkpoint without one has lost it.
     decoder = Decoder.load(checkpoint, "model", config, tied=False)
     tower = PaddleOcrTower(checkpoint, root.section("vision_config"), config.hidden_size)
-    most_pixels = max(pixel_limits(checkpoint.preprocessor)[1], SPOTTING_PIXELS[1])
-    return VisionLanguageModel(tower, decoder, Limits(16384, most_pixels // tower.cell**2))
+    max_pixels = max(pixel_limits(checkpoint.preprocessor)[1], SPOTTING_PIXELS[1])
+    return VisionLanguageModel(tower, decoder, Limits(16384, max_pixels // tower.cell**2))

@@ -20,6 +20,8 @@ from .layers import NUMBERED, FeedForward, Mlp, SelfAttention, conv_norm, linear
 
 @dataclass(frozen=True)
 class Memory:
+    """The encoder's feature maps, flattened for the decoder to attend to."""
+
     rows: Tensor  # [pixel, channel], level after level
     sizes: list[tuple[int, ...]]  # each level's rows and columns
 
@@ -94,7 +96,7 @@ class Decoder:
             for i in range(config.decoder.layers)
         ]
 
-    def remember(self, levels: Sequence[Tensor]) -> Memory:
+    def flatten_levels(self, levels: Sequence[Tensor]) -> Memory:
         rows = [to_rows(project(level)) for project, level in zip(self.input_proj, levels, strict=True)]
         return Memory(concat(rows, 0), [level.shape[2:] for level in levels])
 

@@ -42,7 +42,7 @@ class Mlp:
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
-    """`bias` is [head, row, row]. Written out, since TensorRT has no fused attention for float32."""
+    """Attention, written out since TensorRT has no fused one for float32. `bias` is [head, row, row]."""
     rows, width = queries.shape
     q, k, v = (x.reshape(rows, heads, -1).permute(1, 0, 2) for x in (queries, keys, values))
     scores = (q * (width // heads) ** -0.5).matmul(k, transposed=True)
@@ -51,7 +51,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, bias: Tens
 
 
 class SelfAttention:
-    """With its residual and the norm after it. Positions go into the queries and keys only."""
+    """Self-attention, its residual and the norm after it. Positions go into the queries and keys only."""
 
     def __init__(self, checkpoint: Checkpoint, layer: str, config: Transformer) -> None:
         self.heads, width = config.heads, config.width
@@ -69,7 +69,7 @@ class SelfAttention:
 
 @dataclass(frozen=True)
 class FeedForward:
-    """With its residual and the norm after it."""
+    """An MLP, its residual and the norm after it."""
 
     up: Linear
     activation: Callable[[Tensor], Tensor]

@@ -28,6 +28,8 @@ class Detections(NamedTuple):
 
 
 class DocLayout(ABC):
+    """The backbone, neck and decoder that both versions share, and the `layout` program."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = config = DetectorConfig.read(checkpoint.config)
         self.page_size = height, width = read_page_size(checkpoint.preprocessor)
@@ -55,7 +57,7 @@ class DocLayout(ABC):
 
 
 class DocLayoutV2(DocLayout):
-    """Boxes start from anchors. A second network orders those that pass the `thresholds` buffer."""
+    """V2, whose boxes start from anchors. A second network orders those that pass the `thresholds` buffer."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -72,7 +74,7 @@ class DocLayoutV2(DocLayout):
         super().define(blueprint)
 
     def detect(self, detail: Tensor, levels: list[Tensor]) -> Detections:
-        memory = self.decoder.remember(levels)
+        memory = self.decoder.flatten_levels(levels)
         x, pixels = self.decoder.select(memory)
         anchors, _ = memory.anchors()
         boxes = (self.decoder.enc_bbox_head(x) + x.lift(anchors).take(pixels)).sigmoid()
@@ -87,7 +89,7 @@ class DocLayoutV2(DocLayout):
 
 
 class DocLayoutV3(DocLayout):
-    """Boxes start from masks, and order is one more head. The decoder reuses the heads that chose its queries."""
+    """V3, whose boxes start from masks. Order is one more head, and the decoder reuses the query heads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -101,7 +103,7 @@ class DocLayoutV3(DocLayout):
 
     def detect(self, detail: Tensor, levels: list[Tensor]) -> Detections:
         decoder = self.decoder
-        memory = decoder.remember(levels)
+        memory = decoder.flatten_levels(levels)
         x, _ = decoder.select(memory)
         boxes = logit(enclosing_boxes(self.masks(self.norm(x), detail, levels))).sigmoid()  # off 0 and 1
         x, boxes = decoder.refine(x, boxes, memory, [decoder.enc_bbox_head] * len(decoder.layers))

@@ -1,4 +1,4 @@
-"""Both models are stock Qwen3.5. Each one's limits hold its largest image and its longest answer."""
+"""The two stock Qwen3.5 models, each with limits that hold its largest image and its longest answer."""
 
 from dataclasses import replace
 

@@ -24,6 +24,8 @@ LAYOUT = "layout"  # the folder of a layout detector, which is a whole artifact 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of manifest.json: how an artifact was built, and its buffers, programs and files."""
+
     key: str  # a digest of the build's inputs
     producer: str
     recipe: str
@@ -42,7 +44,7 @@ class Manifest:
 
     @property
     def exact(self) -> bool:
-        """Whether float32 products must keep all their bits: in a model built as fp32, but not in a detector."""
+        """Whether float32 matmuls must keep all their bits: in a model built as fp32, but not in a detector."""
         return self.dtype == "fp32" and "max_context" in self.limits
 
     def to_json(self) -> dict[str, Any]:
@@ -60,7 +62,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, text: bytes, title: str) -> "Manifest":
-        """Refuses a newer format, damage, and any name that would lead outside the artifact's folder."""
+        """Parses a manifest. Refuses a newer format, damage, and any name that leads outside the artifact."""
         try:
             data = json.loads(text)
             if data["format"] > FORMAT:
@@ -106,6 +108,7 @@ def _own_digest(data: dict[str, Any]) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """A file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -125,6 +128,7 @@ def stays_inside(name: str) -> bool:
 
 
 def aligned(size: int) -> int:
+    """A size in bytes, rounded up to ALIGNMENT."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
@@ -133,7 +137,7 @@ class DeviceMemory:
     """Bytes that the `cuda` device and its plans take. The CUDA context and compiled kernels are extra."""
 
     weights: int
-    cache: int
+    cache: int  # the KV cache, and any recurrent state
     image_rows: int
     buffers: int  # all the others
     scratch: int
@@ -146,6 +150,8 @@ class DeviceMemory:
 
 @dataclass(frozen=True)
 class Artifact:
+    """A compiled model's folder, with its manifest."""
+
     path: Path
     manifest: Manifest
     origin: Path | None = None  # the pack that it came out of, or the artifact that it is part of
@@ -153,6 +159,7 @@ class Artifact:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Artifact":
+        """Opens a folder. It reads only the manifest; `check` verifies the files."""
         folder = Path(path).expanduser()
         if not (folder / MANIFEST).is_file():
             found = "is a checkpoint" if (folder / "config.json").is_file() else f"has no {MANIFEST}"
@@ -218,7 +225,7 @@ class Artifact:
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
-        """Of everything that a step can name."""
+        """The type and shape of every buffer and weight."""
         return self.manifest.buffers | {name: tensor.spec for name, tensor in self.weights.items()}
 
     @property

@@ -10,7 +10,7 @@ from ..errors import ArtifactError
 
 
 class BuildFailedError(ArtifactError):
-    """The builder has already printed why."""
+    """The build failed, and the builder has already printed why."""
 
 
 def built(model: str, recipe: str | None = None, backend: str = "rtx", targets: Sequence[int] = ()) -> Path:

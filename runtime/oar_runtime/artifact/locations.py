@@ -1,4 +1,4 @@
-"""From wherever the user says that an artifact is to its folder: a folder, a pack, a URL or a hub repository."""
+"""Opens an artifact wherever it is: in a folder, in a pack, at a URL or in a hub repository."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ SILENCE_SECONDS = 60
 
 
 def open_artifact(location: str | os.PathLike[str], sha256: str | None = None) -> Artifact:
-    """Only a string can name something remote. `sha256` is that of a pack; a URL must have it."""
+    """Opens an artifact. Only a string can name a remote one. `sha256` is a pack's; a URL must have it."""
     if isinstance(location, str):
         if re.match("https?://", location, re.IGNORECASE):
             return replace(Artifact.open(_from_url(location, sha256)), fetched=True)
@@ -93,7 +93,7 @@ def _from_url(location: str, sha256: str | None) -> Path:
 
 def _download(url: str, title: str, path: Path) -> str:
     """Returns the SHA-256 of what came."""
-    from http.client import HTTPException
+    from http.client import HTTPException, InvalidURL
     from urllib.request import urlopen
 
     digest = hashlib.sha256()
@@ -107,9 +107,7 @@ def _download(url: str, title: str, path: Path) -> str:
             if response.length:
                 raise ValueError(f"the connection closed {response.length} bytes early")
     except (OSError, ValueError, HTTPException) as error:
-        reason = (
-            "the URL is malformed" if type(error).__name__ == "InvalidURL" else error
-        )  # it quotes the URL
+        reason = "the URL is malformed" if isinstance(error, InvalidURL) else error  # it quotes the URL
         raise ArtifactError(
             f"Could not download {title}: {reason}. Check the URL, the network and the free space in OAR_HOME."
         ) from error

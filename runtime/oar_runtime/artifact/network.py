@@ -13,10 +13,10 @@ Node = dict[str, Any]
 
 @dataclass(frozen=True)
 class Network:
-    """Nodes in running order, each with `op`, `inputs` (earlier nodes), `dtype`, `shape` and its settings.
+    """A network's nodes in running order, each with `op`, `inputs` (earlier nodes), `dtype`, `shape` and settings.
 
     The first nodes are the inputs. TensorRT knows the i-th as `in<i>`, and the i-th output as `out<i>`.
-    A dynamic dimension is -1, and a dynamic input has a `profile` of its least, usual and most rows.
+    A dynamic dimension is -1, and a dynamic input has a `profile` of its min, opt and max rows.
     """
 
     nodes: list[Node]
@@ -39,7 +39,7 @@ class Network:
         return found
 
     def matrices(self) -> set[int]:
-        """The inputs that are a product's second operand, as they are or after widening and reshaping."""
+        """The inputs that are a matmul's second operand, as they are or after widening and reshaping."""
         found = set()
         for node in (node for node in self.nodes if node["op"] == "matmul"):
             source = node["inputs"][1]
@@ -59,5 +59,5 @@ class Network:
         return cls(**json.loads(header["__metadata__"]["network"]), arrays=safetensors.numpy.load(data))
 
     def digest(self) -> str:
-        """Equal for identical networks, which therefore share one plan."""
+        """A hash that is equal for identical networks, which therefore share one plan."""
         return hashlib.sha256(self.to_bytes()).hexdigest()[:16]

@@ -51,9 +51,7 @@ class Pack:
 
         self._read(place)
         (folder / MANIFEST).write_bytes(self._manifest_bytes)
-        for name in (*self.manifest.files, MANIFEST):  # later loads do not read the weights through again
-            with (folder / name).open("r+b") as file:
-                os.fsync(file.fileno())
+        sync_files(folder)  # later loads do not read the weights through again
 
     def _read(self, place: Callable[[str], Path]) -> None:
         waiting = dict(self.manifest.files)
@@ -98,6 +96,7 @@ def _not_a_pack(title: str) -> ArtifactError:
 
 @contextmanager
 def reading(file: Path, title: str | None = None) -> Iterator[Pack]:
+    """Opens a pack, and turns the faults of reading it into ArtifactErrors."""
     title, pack = title or str(file), None
     try:
         with tarfile.open(file) as archive:
@@ -113,7 +112,7 @@ def reading(file: Path, title: str | None = None) -> Iterator[Pack]:
 
 
 def unpacked(file: Path) -> Path:
-    """The pack's folder in the cache. Each file is checked as it is written, and again if the pack changes."""
+    """Unpacks into the engine cache, once. Each file is checked as it is written, and again if the pack changes."""
     with reading(file) as pack:
         folder, stat = packs_folder() / pack.digest[:16], file.stat()
         stamp = f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_ctime_ns}"
@@ -126,12 +125,12 @@ def unpacked(file: Path) -> Path:
 
 
 def fill_once(folder: Path, write: Callable[[Path], None]) -> bool:
-    """Has `write` fill a folder of the cache, unless it is whole already. Says whether it did."""
-    if not _is_whole(folder):
+    """Has `write` fill a folder of the engine cache, unless it is whole already. Says whether it did."""
+    if not whole_artifact(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         staging = beside(folder, "partial")
         with FileLock(beside(folder, "lock")):
-            if not _is_whole(folder):
+            if not whole_artifact(folder):
                 shutil.rmtree(staging, ignore_errors=True)  # under the lock, only a dead process's
                 try:
                     staging.mkdir()
@@ -145,9 +144,17 @@ def fill_once(folder: Path, write: Callable[[Path], None]) -> bool:
     return False
 
 
-def _is_whole(folder: Path) -> bool:
+def whole_artifact(folder: Path) -> Artifact | None:
+    """The artifact in a folder, unless it is missing or damaged."""
     try:
-        Artifact.open(folder).check(weights=False)
+        (artifact := Artifact.open(folder)).check(weights=False)
     except (ArtifactError, OSError):
-        return False
-    return True
+        return None
+    return artifact
+
+
+def sync_files(folder: Path) -> None:
+    """Flushes a folder's files to disk, so that a power cut after its rename cannot leave them empty."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

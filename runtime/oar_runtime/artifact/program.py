@@ -10,15 +10,18 @@ from oar_plugins import Plugin, from_description
 from oar_plugins.dtypes import nbytes
 
 ALIGNMENT = 256  # bytes; TensorRT demands it of every address that it is given
-POOLS = (".keys", ".values")  # how the names of the cache's buffers end
+MAX_LANES = 16  # sequences in a batch
+POOLS = (".keys", ".values")  # how the names of the KV cache's buffers end
 STATES = ".states"  # and those of recurrent state, which an artifact declares for one lane
 TEMPORARY = "temporary"  # how the names begin of buffers whose contents do not outlive a run
-SELF_TEST = "self_test"  # the program that tries TensorRT's float32 products, and its buffers' prefix
+SELF_TEST = "self_test"  # the program that tries TensorRT's float32 matmuls, and its buffers' prefix
 
 Dims = Mapping[str, int]
 
 
 class Spec(NamedTuple):
+    """The type and shape of a buffer or weight."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -45,6 +48,8 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class RunEngine:
+    """A step that runs a TensorRT engine."""
+
     engine: str
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
@@ -52,7 +57,7 @@ class RunEngine:
 
 @dataclass(frozen=True)
 class LaunchKernel:
-    """The launch shape is kept with the compiled kernel, so that a later release may tune its own."""
+    """A step that launches one of our kernels. It stores the launch shape, so a later release may tune its own."""
 
     kernel: str
     plugin: Plugin
@@ -74,6 +79,8 @@ class LaunchKernel:
 
 @dataclass(frozen=True)
 class Copy:
+    """A step that copies rows between buffers."""
+
     source: View
     target: View
 
@@ -82,6 +89,7 @@ Step = RunEngine | LaunchKernel | Copy
 
 
 def views(step: Step) -> tuple[View, ...]:
+    """Everything that a step reads or writes."""
     match step:
         case RunEngine():
             return step.inputs + step.outputs
@@ -93,6 +101,8 @@ def views(step: Step) -> tuple[View, ...]:
 
 @dataclass(frozen=True)
 class Program:
+    """The steps of one pass, such as `prefill` or `decode`, and what a run costs."""
+
     steps: tuple[Step, ...]
     launches: int  # GPU kernels in one run: those in TensorRT's build log, and ours
     weight_bytes: int  # read by one run at its largest size

@@ -19,18 +19,20 @@ STORED_AS |= {"int8": "I8", "fp8": "F8_E4M3"}  # quantised weights
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     path: Path
     offset: int
     spec: Spec  # a type that we do not know keeps the file's name for it
 
     def map(self) -> np.ndarray:
-        """The pages are released when the array is."""
+        """Maps the tensor into memory. The pages are released when the array is."""
         dtype, shape = DTYPES[self.spec.dtype], self.spec.shape
         return np.asarray(np.memmap(self.path, dtype, "r", self.offset, math.prod(shape))).reshape(shape)
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Raises ValueError unless the file is whole."""
+    """Lists a safetensors file's tensors. Raises ValueError unless the file is whole."""
     try:
         with safetensors.safe_open(path, "numpy"):  # validates the header against the file's size
             pass

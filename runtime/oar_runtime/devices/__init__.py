@@ -4,8 +4,9 @@ import logging
 import re
 
 from ..artifact import Artifact
+from ..artifact.program import MAX_LANES
 from ..errors import InputError
-from .base import KERNEL_CHOICES, MAX_LANES, Device
+from .base import KERNEL_CHOICES, Device
 from .cpu.device import CpuDevice
 from .cuda.device import CudaDevice
 from .cuda.driver import NoGpuError

@@ -14,7 +14,6 @@ from ..compat import old_names, renamed
 __getattr__ = old_names(__name__)
 
 KERNEL_CHOICES = ("auto", "fused", "tensorrt")
-MAX_LANES = 16  # sequences in a batch
 ROWS_PER_LANE = 1024  # of KV cache, on average; the pool is never smaller than the context
 
 

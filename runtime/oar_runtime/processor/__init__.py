@@ -56,6 +56,9 @@ class Processor(ABC):
     system_message = ""  # the one that `chat` writes, which a chat request may repeat
     pixel_limits: Sequence[float] = ()  # the minimum and maximum area of a resized image, unless it is tiled
     patches_in_row_order = False  # in transformers, that is; ours are always listed by token
+    limits_replace_size = (
+        False  # whether transformers must get `pixel_limits` as its `size`, to compare with it
+    )
     draft_model_pays = True  # if not, only a request that names the draft model uses it
     fork_tokens: tuple[int, int] | None = None  # the id that starts a branch, and the branch's first id
     reader: "PageReader"

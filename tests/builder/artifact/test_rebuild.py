@@ -1,4 +1,4 @@
-"""`oar-build rebuild`: from an artifact alone to one for another card or backend."""
+"""`oar-build rebuild`: from an artifact alone to one for another GPU or backend."""
 
 import dataclasses
 import shlex
@@ -61,7 +61,7 @@ def test_a_shipped_pack_reaches_an_h100_by_the_printed_command(reader, cuda, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, dict(dtype="bf16"), dict(dtype="bf16", quantize="int8")])
-def test_for_the_same_card_tensorrt_fuses_the_same_kernels(artifact, tmp_path, flags):
+def test_for_the_same_gpu_tensorrt_fuses_the_same_kernels(artifact, tmp_path, flags):
     old = Artifact.open(artifact("glm-ocr", **flags))
     assert oar_build("rebuild", old.path, "--output", tmp_path / "new").stdout == f"{tmp_path / 'new'}\n"
     new = Artifact.open(tmp_path / "new").manifest
@@ -80,7 +80,7 @@ def test_a_cached_engine_that_was_rebuilt_stays_rebuilt(checkpoint, cuda, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_compressed_pack_gives_a_compressed_pack_and_default_means_every_card(artifact, tmp_path):
+def test_a_compressed_pack_gives_a_compressed_pack_and_default_means_every_gpu(artifact, tmp_path):
     oar_build("pack", artifact("granite-docling"), "--output", tmp_path / "a.oar", "--compress")
     oar_build("rebuild", tmp_path / "a.oar", "--target=default", "--output", tmp_path / "b.oar")
     assert is_compressed(tmp_path / "b.oar")

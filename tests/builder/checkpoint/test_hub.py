@@ -113,7 +113,7 @@ def test_offline_mode_gets_one_clear_message(hub, tmp_path):
 def test_modelscope_goes_through_its_own_client(checkpoint, tmp_path, monkeypatch):
     command = ["engine", "--model", "GLM-OCR", "--source", "modelscope", "--output", tmp_path / "out", *FLAGS]
     monkeypatch.setitem(sys.modules, "modelscope", None)
-    assert_one_error(oar_build(*command), "pip install '.[modelscope]'")
+    assert_one_error(oar_build(*command), "pip install 'oar-trt[modelscope]'")
 
     asked = []
 

@@ -160,7 +160,7 @@ def test_an_unknown_scheme_is_refused(checkpoint):
 
 
 @pytest.mark.slow
-def test_a_portable_fp8_build_is_refused_by_a_card_that_lacks_it(artifact, cuda):
+def test_a_portable_fp8_build_is_refused_by_a_gpu_that_lacks_it(artifact, cuda):
     folder = artifact("glm-ocr", quantize="fp8", target=())
     assert np.isfinite(logits(folder, "cuda")).all()
     cuda.reset(replace(SimulatedGpu(), architecture=86))

@@ -109,4 +109,4 @@ def test_the_first_stage_that_differs_is_named(verify, artifact, checkpoint, tmp
 
 def test_without_the_extra_it_says_what_to_install(verify, artifact, monkeypatch):
     monkeypatch.setitem(sys.modules, "oar_builder.verify.reference", None)
-    assert_one_error(verify(artifact("glm-ocr")), "pip install '.[verify]'")
+    assert_one_error(verify(artifact("glm-ocr")), "pip install 'oar-trt[verify]'")

@@ -247,7 +247,7 @@ def test_slower_steps_are_not_used(glm, cuda, caplog):
     assert kernels.reason in caplog.text
 
 
-def test_the_verdict_is_remembered_for_each_card_and_a_damaged_one_is_made_again(glm, cuda, caplog):
+def test_the_verdict_is_remembered_for_each_gpu_and_a_damaged_one_is_made_again(glm, cuda, caplog):
     def compares(**settings):
         cuda.calls.clear()
         assert tokens_and_choice(glm, **settings)[1].name == "fused"
@@ -268,7 +268,7 @@ def test_the_verdict_is_remembered_for_each_card_and_a_damaged_one_is_made_again
     assert compares() and not caplog.records
 
 
-def test_a_launch_that_the_card_refuses_falls_back(glm, cuda):
+def test_a_launch_that_the_gpu_refuses_falls_back(glm, cuda):
     expected, _ = tokens_and_choice(glm, kernels="tensorrt")
     cuda.failures["cuFuncSetAttribute"] = (1, "INVALID_VALUE")
     tokens, kernels = tokens_and_choice(glm)

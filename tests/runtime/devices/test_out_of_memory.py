@@ -134,7 +134,7 @@ def test_while_a_detector_loads_and_runs(folder, detector, cuda, caplog, every):
             assert cuda.leaks() == held, requests[index]
 
 
-def test_a_card_with_room_for_the_model_alone(folder, detector, cuda, tmp_path):
+def test_a_gpu_with_room_for_the_model_alone(folder, detector, cuda, tmp_path):
     IMAGE.save(tmp_path / "page.png")
     cuda.gpu.memory = Artifact.open(folder).device_memory.total + 1000
     command = ["parse", tmp_path / "page.png", "--engine", folder, "--max-new-tokens=2"]

@@ -15,7 +15,7 @@ MERGER_EPSILON = 1e-6  # not the config's, which is for the RMS norms
 
 
 def alternating_rotary(head_dim: int, merge: int) -> Rotary:
-    """Each frequency comes twice in a row: for a patch's row, then for its column."""
+    """2D RoPE in which each frequency comes twice in a row: for a patch's row, then for its column."""
     per_axis = frequencies(head_dim // 2, 10000)
     return Rotary("vision.rotary", np.repeat(per_axis, 2), [0, 1] * len(per_axis), LONGEST_SIDE * merge)
 
@@ -30,7 +30,7 @@ def _block(checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int
 
 
 class DotsTower(Tower):
-    """An item is the group of patches that becomes one token. Patches attend over the whole image."""
+    """dots.ocr's tower. An item is the patches of one token, and they attend over the whole image."""
 
     rows_per_item = 1
 

@@ -15,12 +15,13 @@ from .qwen2_vl import EPSILON
 
 
 def vision_block(checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int) -> VitLayer:
+    """A block with RMSNorm and SwiGLU."""
     mlp = SwiGlu.load(checkpoint, f"{name}.mlp", width, inner, bias=True)
     return timm_layer(checkpoint, name, width, heads, mlp, norm=RmsNorm, epsilon=EPSILON)
 
 
 class WindowedTower(Tower):
-    """An item is a pack of windows, as `oar_recipes.common.windows` lays them out. A row is one token's patches.
+    """Qwen2.5-VL's tower. An item is a pack of windows, as `common.windows` lays them out; a row is one token.
 
     The windowed blocks attend over a batch of packs, so their memory follows the number of patches.
     """
@@ -52,7 +53,7 @@ class WindowedTower(Tower):
         linears = (f"{name}.merger.mlp.0", f"{name}.merger.mlp.2")
         self.merger = Mlp.load(checkpoint, linears, (group, group, out), Tensor.gelu)
 
-    def most_items(self, rows: int) -> int:
+    def max_items(self, rows: int) -> int:
         return max_packs(rows, self.side)
 
     def __call__(self, *inputs: Tensor) -> Tensor:

@@ -19,12 +19,13 @@ EPSILON = 1e-6  # of every norm; the config does not state it
 
 
 def vision_block(checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int) -> VitLayer:
+    """A block with LayerNorm and QuickGELU."""
     mlp = Mlp.load(checkpoint, (f"{name}.mlp.fc1", f"{name}.mlp.fc2"), (width, inner, width), quick_gelu)
     return timm_layer(checkpoint, name, width, heads, mlp, epsilon=EPSILON)
 
 
 class Qwen2VlTower(Tower):
-    """An item is the group of patches that becomes one token. Patches attend over the whole image."""
+    """Qwen2-VL's tower. An item is the patches of one token, and they attend over the whole image."""
 
     rows_per_item = 1
 

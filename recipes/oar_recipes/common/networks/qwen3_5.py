@@ -1,13 +1,13 @@
 """Qwen3.5: Qwen3-VL's tower, on a decoder whose layers are gated delta nets or gated attention."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 
 from oar_builder.checkpoint import Checkpoint
 from oar_builder.graph.tensor import Tensor
 from oar_builder.graph.weight import Weight
 from oar_builder.nn import HeadNorms, Linear, RmsNorm, SwiGlu
-from oar_builder.nn.decoder import Attend, Decoder, TextConfig, is_tied
+from oar_builder.nn.decoder import Attend, Decoder, ResidualBlock, TextConfig, is_tied
 from oar_builder.nn.recurrence import GatedDeltaNet, Mixers, RecurrentCache
 from oar_builder.programs.model import Limits, VisionLanguageModel
 from oar_runtime.config import Config
@@ -17,8 +17,8 @@ from .qwen3_vl import Qwen3VlTower
 LINEAR, FULL = "linear_attention", "full_attention"
 
 
-class HybridLayer(ABC):
-    """A mixer of rows, and an MLP."""
+class HybridLayer(ResidualBlock):
+    """A block whose token mixer is attention or a delta net."""
 
     out_proj: Linear
 
@@ -29,18 +29,20 @@ class HybridLayer(ABC):
         self.mlp = SwiGlu.load(checkpoint, f"{name}.mlp", config.hidden_size, config.intermediate_size)
 
     @abstractmethod
-    def mix(self, x: Tensor, mixers: Mixers) -> Tensor: ...
+    def mix(self, x: Tensor, mixers: Mixers) -> Tensor:
+        """From the normed input to that of `out_proj`."""
 
-    def __call__(self, x: Tensor, attend: Attend, only: Tensor | None = None) -> Tensor:
+    def attention(self, x: Tensor, attend: Attend) -> Tensor:
         assert isinstance(attend, Mixers)
-        mixed = self.mix(self.input_layernorm(x), attend)
-        if only is not None:
-            x, mixed = x.take(only), mixed.take(only)
-        x = x + self.out_proj(mixed)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return self.mix(self.input_layernorm(x), attend)
+
+    def o_proj(self, x: Tensor) -> Tensor:
+        return self.out_proj(x)
 
 
 class DeltaNetLayer(HybridLayer):
+    """A linear-attention block."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, config: TextConfig, text: Config) -> None:
         super().__init__(checkpoint, name, config)
         self.net = GatedDeltaNet(checkpoint, f"{name}.linear_attn", text)
@@ -51,6 +53,8 @@ class DeltaNetLayer(HybridLayer):
 
 
 class GatedAttentionLayer(HybridLayer):
+    """A full-attention block, with a sigmoid gate on the attention's output."""
+
     def __init__(self, checkpoint: Checkpoint, name: str, config: TextConfig) -> None:
         super().__init__(checkpoint, name, config)
         name, width, size = f"{name}.self_attn", config.hidden_size, config.head_dim
@@ -65,7 +69,7 @@ class GatedAttentionLayer(HybridLayer):
         self.out_proj = Linear.load(checkpoint, f"{name}.o_proj", queries, width)
 
     def mix(self, x: Tensor, mixers: Mixers) -> Tensor:
-        # The gate's product comes after the kernel, so that it takes in the sigmoid and the multiplication.
+        # The gate's matmul comes after the kernel, so that it takes in the sigmoid and the multiplication.
         return mixers.attend(self.name, self.qkv_proj(x), self.head_norms) * self.gate_proj(x).sigmoid()
 
 
@@ -79,6 +83,7 @@ def _half_of_each_head(weight: Weight, size: int, half: int) -> Weight:
 
 
 def layer_types(text: Config) -> list[str]:
+    """Whether each layer has linear or full attention."""
     count, interval = text.size("num_hidden_layers"), text.size("full_attention_interval", 4)
     types = text.get("layer_types", None) or [LINEAR if (i + 1) % interval else FULL for i in range(count)]
     known = isinstance(types, list) and all(kind in (LINEAR, FULL) for kind in types)

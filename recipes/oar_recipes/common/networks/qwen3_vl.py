@@ -29,7 +29,7 @@ def _block(checkpoint: Checkpoint, name: str, width: int, inner: int, heads: int
 
 
 class Merger:
-    """A group of patches to one row. The norm spans `normed` channels: one patch, or the whole group."""
+    """Projects a group of patches to one row. The norm spans `normed` channels: one patch, or the whole group."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, normed: int, group: int, out: int) -> None:
         self.normed, self.group = normed, group
@@ -41,7 +41,7 @@ class Merger:
 
 
 class Qwen3VlTower(Tower):
-    """An item is the group of patches that becomes one token. Patches attend over the whole image."""
+    """Qwen3-VL's tower. An item is the patches of one token, and they attend over the whole image."""
 
     rows_per_item = 1
 

@@ -8,9 +8,9 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact
-from ...artifact.program import POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
+from ...artifact.program import MAX_LANES, POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
-from ..base import MAX_LANES, Device
+from ..base import Device
 from .interpreter import Interpreter, widen, working_type
 from .quantized import with_float_weights
 

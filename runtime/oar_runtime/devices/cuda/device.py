@@ -10,9 +10,9 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact, aligned
-from ...artifact.program import ALIGNMENT, Copy, Dims, LaunchKernel, RunEngine, Step, View
+from ...artifact.program import ALIGNMENT, MAX_LANES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
-from ..base import MAX_LANES, Device
+from ..base import Device
 from . import buckets, suitability
 from .driver import LESS_FOR_DETECTOR, Allocation, CudaError, Gpu, Graph, OutOfMemoryError, find_gpu
 from .float32 import check_float32

@@ -56,6 +56,7 @@ def check_gpu(artifact: Artifact, gpu: GpuInfo) -> None:
 
 
 def check_version(artifact: Artifact, library: str, installed: str) -> None:
+    """Raises unless the installed TensorRT is the version that built the artifact."""
     if (built := artifact.manifest.backend["version"]) != installed:
         raise ArtifactError(
             f"{artifact.title} was built with {library} {built}, and {installed} is installed. "
@@ -64,6 +65,7 @@ def check_version(artifact: Artifact, library: str, installed: str) -> None:
 
 
 def check_memory(artifact: Artifact, gpu: GpuInfo, free: int) -> None:
+    """Raises unless the artifact, with one lane, fits in `free` bytes."""
     if (needed := artifact.device_memory.total) > free:
         raise OutOfMemoryError(
             f"{artifact.title} needs {needed / 1e9:.2f} GB of GPU memory, and {gpu} has {free / 1e9:.2f} GB "
