@@ -27,14 +27,13 @@ from ..devices.cuda.self_test import KERNELS, REPLAYS, SelfTest
 from ..devices.cuda.suitability import MIN_ARCHITECTURE, RTX_TARGETS
 from ..devices.cuda.tensorrt import LIBRARIES, import_library
 from ..engine import Engine
-from ..errors import DeviceError, OarError
+from ..errors import DeviceError, OarError, install_command
 from ..home import engines_folder
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 
 DRIVER = "Install NVIDIA driver 580 or later. In a container, pass the GPU in: `docker run --gpus all`."
 REPORT = "Use --device cpu, and report this with the output of `oar-run doctor --json`."
-PACKAGES = {"rtx": "'tensorrt-rtx>=1.7.1,<1.8'", "tensorrt": "'tensorrt-cu13>=11'"}
 EXTRAS = {"serve": ("fastapi", "uvicorn"), "ray": ("ray", "pyarrow"), "verify": ("torch", "transformers")}
 LOW_DISK = 5e9  # bytes; a checkpoint of a billion parameters and its artifact take 2 GB each
 
@@ -119,7 +118,7 @@ def _cuda_failure(name: str, error: CudaError) -> Finding:
 def _tensorrt(backend: str, card: GpuInfo | None) -> Finding:
     name = LIBRARIES[backend][0].replace("_", "-")
     wanted = "rtx" if card is None or card.architecture in RTX_TARGETS else "tensorrt"
-    install = f"Run `pip install {PACKAGES[backend]}`"
+    install = f"Run {install_command() if backend == 'rtx' else install_command('tensorrt')}"
     try:
         return Finding(name, "ok", import_library(backend).__version__)
     except DeviceError as error:
@@ -137,7 +136,7 @@ def _nvrtc() -> Finding:
     try:
         return Finding("nvrtc", "ok", cuda_version(nvrtc.version()))
     except (ImportError, RuntimeError, OSError):
-        remedy = "Run `pip install 'nvidia-cuda-nvrtc>=13,<14'`. Building needs it, and running does not."
+        remedy = f"Run {install_command()}. Building needs it, and running does not."
         return Finding("nvrtc", "warning", "cannot be loaded", remedy)
 
 
@@ -163,7 +162,7 @@ def _cache() -> Finding:
 def _extras() -> Finding:
     missing = [extra for extra, modules in EXTRAS.items() if not all(map(importlib.util.find_spec, modules))]
     detail = ", ".join(f"{extra}: {'no' if extra in missing else 'yes'}" for extra in EXTRAS)
-    remedy = f"If you want them, run `pip install '.[{','.join(missing)}]'`." if missing else None
+    remedy = f"If you want them, run {install_command(*missing)}." if missing else None
     return Finding("extras", "ok", detail, remedy)
 
 

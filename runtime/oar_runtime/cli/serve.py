@@ -2,7 +2,7 @@
 
 import click
 
-from ..errors import OarError
+from ..errors import OarError, install_command
 from ..server.settings import Settings
 from .console import say
 from .shared import Setup, engine_options
@@ -53,7 +53,7 @@ def serve(
 
         from ..server.running import Server, listen
     except ModuleNotFoundError as error:
-        raise OarError(f"The server needs {error.name}. Run `pip install '.[serve]'`.") from None
+        raise OarError(f"The server needs {error.name}. Run {install_command('serve')}.") from None
 
     settings = Settings(
         name=served_model_name,

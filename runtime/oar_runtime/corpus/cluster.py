@@ -16,7 +16,7 @@ import numpy as np
 from ..devices.cuda.driver import CudaError, OutOfMemoryError
 from ..documents import Page
 from ..engine import Engine
-from ..errors import DeviceError, InputError, OarError
+from ..errors import DeviceError, InputError, OarError, install_command
 from .batch import Batch, BatchParser
 from .job import DocumentJob, Outcome
 
@@ -59,7 +59,7 @@ def connect(address: str, device: str, workers: int | None) -> Iterator[WorkerPo
         import ray
         import ray.data
     except ImportError as error:
-        raise OarError(f"--ray needs Ray Data ({error}). Install it with `pip install '.[ray]'`.") from None
+        raise OarError(f"--ray needs Ray Data ({error}). Run {install_command('ray')}.") from None
 
     own = {"include_dashboard": False} if local else {}
     try:

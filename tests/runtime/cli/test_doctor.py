@@ -92,10 +92,10 @@ def test_the_card_settles_which_tensorrt_to_install(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
     checks, amiss = doctor()
-    assert amiss == {"tensorrt-rtx": "failed"} and "install 'tensorrt-rtx" in checks["tensorrt-rtx"]["remedy"]
+    assert amiss == {"tensorrt-rtx": "failed"} and "install oar-trt`" in checks["tensorrt-rtx"]["remedy"]
     cuda.gpu.architecture = 90
     checks, amiss = doctor()
-    assert amiss == {"tensorrt": "failed"} and "install 'tensorrt-cu13" in checks["tensorrt"]["remedy"]
+    assert amiss == {"tensorrt": "failed"} and "'oar-trt[tensorrt]'" in checks["tensorrt"]["remedy"]
     monkeypatch.setitem(sys.modules, "tensorrt", stand_in.trt)
     assert not doctor()[1]
 

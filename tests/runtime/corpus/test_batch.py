@@ -169,4 +169,4 @@ def test_bad_flags_and_a_missing_extra(monkeypatch):
     assert "put --ray after the inputs" in parse("--ray", *PATHS[:2]).stderr
     assert "Add --ray" in parse(PATHS[0], "--workers=2").stderr
     assert_one_error(parse(PATHS[0], "--ray", "--device=cuda:1"), "CUDA_VISIBLE_DEVICES")
-    assert_one_error(parse(PATHS[0], "--ray"), "pip install '.[ray]'")
+    assert_one_error(parse(PATHS[0], "--ray"), "pip install 'oar-trt[ray]'")

@@ -178,7 +178,7 @@ def test_the_command_fails_in_one_line(artifact, monkeypatch):
         assert_one_error(oar_run(*serve, taken.getsockname()[1]), "Cannot listen", "--port")
     assert_one_error(oar_run(*serve, 0, "--top-p", 7), "top_p must be")
     monkeypatch.setitem(sys.modules, "python_multipart", None)
-    assert_one_error(oar_run(*serve, 0), ".[serve]")
+    assert_one_error(oar_run(*serve, 0), "oar-trt[serve]")
 
 
 def test_an_unexpected_failure_is_a_500_that_tells_nothing(engine, client, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image
 
 from oar_runtime.documents.inputs.text_layer import TextLayer, Word
-from oar_runtime.errors import InputError
+from oar_runtime.errors import InputError, install_command
 from oar_runtime.images import check_size, describe
 
 # pdfium is not thread-safe, even across documents. Every handle is closed by hand under this lock,
@@ -32,7 +32,9 @@ class Pdf:
         try:
             import pypdfium2
         except ImportError:
-            raise InputError(f"{self._name} is a PDF, which needs `pip install pypdfium2`.") from None
+            raise InputError(
+                f"{self._name} is a PDF, which needs pypdfium2. Run {install_command()}."
+            ) from None
         self._pdfium = pypdfium2
         self._source = source if isinstance(source, bytes) else Path(source).absolute()
         self._password = password

@@ -87,7 +87,7 @@ def test_only_pdfs_need_pypdfium2(monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     picture, pdf = read_inputs([CASES / "strip.png", CASES / "two_pages.pdf"], InputOptions())
     assert picture.image.size == (1400, 64)
-    assert "pip install pypdfium2" in pdf.error
+    assert "pypdfium2. Run `pip install oar-trt`" in pdf.error
 
 
 @pytest.fixture
