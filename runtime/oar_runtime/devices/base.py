@@ -24,7 +24,7 @@ class Kernels(NamedTuple):
     reason: str
 
 
-@renamed(min_batch_size="min_batch_size")
+@renamed(least_sharing="min_batch_size")
 class Device(ABC):
     """Holds an artifact's buffers and runs its programs, in the order given. One thread at a time."""
 
