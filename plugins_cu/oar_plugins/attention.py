@@ -21,7 +21,7 @@ class Attention(Plugin):
 
     name = "attention"
     threads = 128
-    max_rows = MAX_ROWS
+    _max_rows = MAX_ROWS
     headers: ClassVar[tuple[str, ...]] = ("common.cuh", "attention.cuh")
     dtype: str
     heads: int

@@ -115,7 +115,7 @@ class DeltaNet(_DeltaKernel):
 
     name = "delta_net"
     threads = 256
-    max_rows = STEP_ROWS
+    _max_rows = STEP_ROWS
     epsilon: float
 
     @property

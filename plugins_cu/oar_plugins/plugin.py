@@ -48,7 +48,7 @@ class Plugin(ABC):
     headers: ClassVar[tuple[str, ...]] = ("common.cuh",)
     launch_fields: ClassVar[tuple[str, ...]] = ("rows",)
     overlaps: ClassVar[bool] = False  # whether it may start before the kernel before it has ended
-    max_rows: ClassVar[int | None] = None
+    _max_rows: ClassVar[int | None] = None
     rows: int
 
     def __init_subclass__(cls) -> None:
@@ -58,8 +58,8 @@ class Plugin(ABC):
     def __post_init__(self) -> None:
         if self.rows < 1:
             raise ValueError(f"{self.name} needs at least one row, not {self.rows}")
-        if self.max_rows and self.rows > self.max_rows:
-            raise ValueError(f"{self.name} takes 1 to {self.max_rows} rows, not {self.rows}")
+        if self._max_rows and self.rows > self._max_rows:
+            raise ValueError(f"{self.name} takes 1 to {self._max_rows} rows, not {self.rows}")
 
     @property
     @abstractmethod

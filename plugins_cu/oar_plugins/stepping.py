@@ -15,7 +15,7 @@ from .state import MAX_ROWS, NOT_FINITE, OPTIONS, RECENT, ROW, STATE, Status, re
 class OneBlock(Plugin):
     """A kernel of one block, with one thread a row."""
 
-    max_rows = MAX_ROWS
+    _max_rows = MAX_ROWS
 
     @property
     def grid(self) -> tuple[int, int, int]:

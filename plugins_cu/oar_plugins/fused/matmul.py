@@ -22,7 +22,7 @@ class Matmul(Plugin):
     """
 
     name = "matmul"
-    max_rows = MAX_ROWS
+    _max_rows = MAX_ROWS
     threads = THREADS
     headers = ("common.cuh", "fused.cuh", "mma.cuh", "norm.cuh")
     overlaps = True

@@ -13,7 +13,7 @@ _NOT_TEXT = [
         r"<\|box_start\|>[^<]*+<\|box_end\|>|<\|ref_start\|>\w*+<\|ref_end\|>",  # a box and its label
         r"\(\d{1,4}, ?\d{1,4}\), ?\(\d{1,4}, ?\d{1,4}\)",  # a box as two corners
         r"<\|\w++\|>",  # control and location tokens
-        r"</?[A-Za-z_][\w-]*+(?:\s++[\w-]++=(?:\"[^\"<>]*+\"|'[^'<>]*+'|\w++))*+ ?/?>",  # DocTags, OTSL, HTML
+        r"</?[A-Za-z_][\w-]*+(?:\s++[\w-]++=(?:\"[^\"<>]*+\"|'[^'<>]*+'|\w++))*+ ?/?>",  # layout tags, OTSL, HTML
         r"^ {0,3}(?:#{1,6} |```\w*+)|\*\*",  # Markdown headings, fences and bold
         r"^[ :-]*+\|[ :|-]*+$",  # the rule under a Markdown table's header
         r"\$\$|\\[][()]|\\[,;:!]",  # formula delimiters and spacing
