@@ -7,6 +7,8 @@ import ctypes
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -187,6 +189,8 @@ class _Plans:
 
     def __init__(self, artifact: Artifact, gpu: GpuInfo) -> None:
         self._networks = {engine: artifact.network(engine) for engine in artifact.manifest.engines}
+        self._folder = TemporaryDirectory()  # a choice of kernels made against torch must not bind TensorRT
+        self.cache_file = Path(self._folder.name) / "kernels"
 
     def load(self) -> int:
         return 0
@@ -198,7 +202,7 @@ class _Plans:
         """Nothing is compiled."""
 
     def close(self) -> None:
-        """Nothing is held."""
+        self._folder.cleanup()
 
 
 @contextmanager
