@@ -139,5 +139,5 @@ def test_the_published_sizes_match_the_twins(gpu):
     "sizes", [(17, 2, 4, 32, 4), (1, 2, 4, 48, 4), (1, 3, 4, 32, 4), (1, 2, 2, 32, 4), (1, 2, 4, 32, 6)]
 )
 def test_it_states_its_limits(sizes):
-    with pytest.raises(ValueError, match="the delta net takes"):
+    with pytest.raises(ValueError, match=r"delta[ _]net takes"):
         DeltaNet(sizes[0], "bf16", *sizes[1:], 1e-6)

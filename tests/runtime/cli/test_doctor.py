@@ -53,8 +53,8 @@ def test_a_kernel_that_does_nothing_is_named_alone(cuda, monkeypatch, broken):
 def test_a_graph_that_loses_a_launch(cuda, monkeypatch):
     capture = Gpu.capture
 
-    def losing(gpu, enqueue, storage):
-        return capture(gpu, lambda: (enqueue(), cuda.captures[int(gpu.stream)].pop()), storage)
+    def losing(gpu, enqueue):
+        return capture(gpu, lambda: (enqueue(), cuda.captures[int(gpu.stream)].pop()))
 
     monkeypatch.setattr(Gpu, "capture", losing)
     checks, amiss = doctor()

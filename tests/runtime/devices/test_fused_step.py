@@ -313,3 +313,12 @@ def test_fused_is_refused_where_it_cannot_run(artifact, glm, cuda):
     cuda.gpu = None
     with pytest.raises(DeviceError, match="Cannot use CUDA"):
         Engine.load(glm, kernels="fused")
+
+
+@pytest.mark.parametrize("call", ["cuEventCreate", "cuLaunchKernelEx"])
+def test_running_out_of_memory_while_comparing_is_an_error_and_no_choice(artifact, cuda, call):
+    portable = artifact("glm-ocr", dtype="bf16", target=())
+    cuda.gpu.architecture, cuda.failures[call] = 90, (1, "OUT_OF_MEMORY")
+    with pytest.raises(DeviceError, match=r"OUT_OF_MEMORY.*--lanes"):
+        tokens_and_choice(portable)
+    assert not list(runtime_cache_folder().glob("*.json"))

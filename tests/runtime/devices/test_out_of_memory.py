@@ -55,7 +55,8 @@ def test_while_loading(folder, cuda, caplog, every, for_good):
     with Engine.load(folder, "cuda") as engine:
         requests = list(cuda.requests)
         expected = read(engine).token_ids
-    assert set(requests) | {"cuGraphLaunch"} == {*ALLOCATING, *TENSORRT}
+    fused_only = {"cuEventCreate", "cuLaunchKernelEx"}  # a float32 artifact has no fused steps to time
+    assert set(requests) | {"cuGraphLaunch"} | fused_only == {*ALLOCATING, *TENSORRT}
 
     outcomes = set()
     for index in points(requests, every):

@@ -72,6 +72,8 @@ class SelfTest:
         arrays = {buffer: array.copy() for buffer, array in self._start.items()}
         wrong = []
         for kernel in KERNELS:
+            for output in (_buffer(param) for param in kernel.params if param.role == "out"):
+                arrays[output][...] = self._start[output]  # an earlier kernel may have left the right answer
             self._upload(arrays)
             self._launch(kernel)
             buffers = [_buffer(param) for param in kernel.params if param.role != "workspace"]
