@@ -42,6 +42,8 @@ def test_every_stage_passes_on_a_host_with_no_tensorrt(tmp_path):
     prepared = python(ROOT / "tools" / "gpu_check.py", "--prepare", tmp_path / "bundle", "--small")
     assert prepared.returncode == 0, prepared.stderr
     startup = ABSENT.format("'tensorrt_rtx'") + DRIVER_ONLY
+    # The simulated clock does not see torch's work, so it must not count the kernels that replace that work.
+    startup += "kept.microseconds |= dict.fromkeys(['matmul', 'norm_rows'], 0)"
     status, stages, report = check(tmp_path, startup, flags=["--bundle", tmp_path / "bundle"])
     assert (status, stages.pop("tensorrt"), set(stages.values()), len(stages)) == (
         0,
