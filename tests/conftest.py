@@ -57,7 +57,7 @@ def cuda(no_gpu):
     assert not leaks
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda", pytest.param("openvino", marks=pytest.mark.slow)])
 def device(request):
     if request.param == "cuda":
         request.getfixturevalue("cuda")

@@ -23,12 +23,13 @@ from PIL import Image
 
 from oar_runtime import Engine, InputError, OarError
 from oar_runtime.artifact import Artifact
-from oar_runtime.artifact.building import BuildFailedError, built
 from oar_runtime.bench import scoring
 from oar_runtime.bench.hardware import peak_host_bytes
 from oar_runtime.bench.tables import shown, table
+from oar_runtime.building import BuildFailedError, built
 from oar_runtime.cli.bench import read_samples
 from oar_runtime.cli.console import say
+from oar_runtime.devices import CPU_DEVICES, DEVICE_NAMES
 from oar_runtime.documents import InputOptions
 from oar_runtime.documents.files import to_json, utf8
 from oar_runtime.errors import install_command
@@ -65,7 +66,8 @@ class Workload:
 @click.option(
     "--checkpoint", type=click.Path(exists=True, file_okay=False, path_type=Path), help="If it moved."
 )
-@click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]")
+@click.option("--device", default="auto", show_default=True, metavar=DEVICE_NAMES)
+@click.option("--baseline", "baselines", metavar="DEVICE", multiple=True, help="Also time us on this device.")
 @click.option("--task", help="Stands for its prompt.")
 @click.option("--prompt")
 @click.option("--max-new-tokens", type=click.IntRange(1), default=1024, show_default=True)
@@ -102,6 +104,7 @@ def compare(
     model: str | None,
     checkpoint: Path | None,
     device: str,
+    baselines: Sequence[str],
     task: str | None,
     prompt: str | None,
     max_new_tokens: int,
@@ -116,7 +119,11 @@ def compare(
     connected = [Server(url, server_model) for url in servers]
     artifact = Artifact.open(engine or built(model or ""))
     with Engine.load(artifact.path, "cpu") as loaded:  # for its prompts only: no weight is read
-        processor, (_, text), cases = loaded.processor, loaded._task_and_text(task, prompt), []
+        processor, text, cases = (
+            loaded.processor,
+            loaded.prepare(samples[0].image, task=task, prompt=prompt).text,
+            [],
+        )
         for sample in samples:
             prepared = loaded.prepare(sample.image, prompt=text).prompt
             if prepared.warnings:
@@ -130,22 +137,29 @@ def compare(
         checkpoint = checkpoint or checkpoint_of(artifact)
 
     say(f"Timing {OURS}")
-    flags = [f"--engine={artifact.path}", f"--device={device}", f"--prompt={text}", f"--repeats={repeats}"]
+    flags = [f"--engine={artifact.path}", f"--prompt={text}", f"--repeats={repeats}"]
     flags += [f"--speculation={speculation}", f"--max-new-tokens={max_new_tokens}", "--lanes=1"]
-    ours = time_ours([*flags, *(f"--truth={path}" for path in truths), "--", *images])
-    on_cpu = ours["device"] == "cpu"
+    flags += [*(f"--truth={path}" for path in truths), "--", *images]
+    ours = time_ours([f"--device={device}", *flags])
+    on_cpu = ours["device"] in CPU_DEVICES
     dtype = "fp32" if on_cpu else ours["dtype"]
     modes = modes or ("eager" if on_cpu else "both")
 
     peers: dict[str, Callable[[], tuple[Side, list[Answer]]]] = {
         f"transformers {mode}": partial(
-            apart, time_transformers, workload, checkpoint, ours["device"], dtype, mode
+            apart, time_transformers, workload, checkpoint, "cpu" if on_cpu else ours["device"], dtype, mode
         )
         for mode in ("eager", "compiled")
         if modes in (mode, "both")
     }
     peers |= {server.name: partial(time_server, workload, server) for server in connected}
     sides, failures = {OURS: ours}, {}
+    for other in baselines:
+        say(f"Timing {OURS} on {other}")
+        side = sides[f"{OURS} on {other}"] = time_ours([f"--device={other}", *flags])
+        side["runs"] = [
+            run | beside_ours(run, own) for run, own in zip(side["runs"], ours["runs"], strict=True)
+        ]
     for name, measure in peers.items():
         say(f"Timing {name}")
         try:
@@ -159,7 +173,7 @@ def compare(
     about = {
         "hardware": ours["hardware"],
         "recipe": ours["recipe"],
-        "dtype": dtype,
+        "dtype": ours["compute_dtype"],
         "speculation": speculation,
     }
     return about | {"sides": sides, "failures": failures}
@@ -238,16 +252,23 @@ def as_run(
 ) -> Side:
     ids, rate = answer.token_ids, answer.tokens_per_second
     text = answer.text or decode([token for token in ids or () if token not in stop_tokens])
-    return {
+    run = {
         "file": case.name,
         "tokens": answer.tokens,
         "fingerprint": ids and fingerprint(ids),
-        "same_tokens": ids and fingerprint(ids) == ours["fingerprint"],
         "seconds": {"first_token": answer.first_token_seconds, "total": answer.total_seconds},
         "tokens_per_second": rate,
         "error_rate": None if case.truth is None else scoring.score(text, case.truth).rate,
+    }
+    return run | beside_ours(run, ours)
+
+
+def beside_ours(run: Side, ours: Side) -> Side:
+    rate = run["tokens_per_second"]
+    return {
+        "same_tokens": run["fingerprint"] and run["fingerprint"] == ours["fingerprint"],
         "our_decode_speedup": rate and ours["tokens_per_second"] and ours["tokens_per_second"] / rate,
-        "our_request_speedup": answer.total_seconds / ours["seconds"]["total"],
+        "our_request_speedup": run["seconds"]["total"] / ours["seconds"]["total"],
     }
 
 

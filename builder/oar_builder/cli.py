@@ -13,7 +13,9 @@ from rich.text import Text
 from oar_runtime.artifact import file_digest
 from oar_runtime.artifact.locations import open_artifact
 from oar_runtime.artifact.pack import reading
-from oar_runtime.cli.console import Group, say
+from oar_runtime.cli.console import say
+from oar_runtime.cli.group import Group
+from oar_runtime.devices import DEVICE_NAMES
 from oar_runtime.documents.markup.escaping import printable
 from oar_runtime.engine import Engine
 from oar_runtime.errors import ArtifactError
@@ -163,7 +165,7 @@ def inspect(location: str, as_json: bool) -> None:
     "--checkpoint", type=click.Path(path_type=Path), help="[default: the one that it was built from]"
 )
 @click.option("--task", help="[default: the model's first]")
-@click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]")
+@click.option("--device", default="auto", show_default=True, metavar=DEVICE_NAMES)
 @click.option("--max-new-tokens", type=POSITIVE, default=64, show_default=True)
 def verify(
     location: str,

@@ -70,7 +70,7 @@ class _Importer:
 sys.meta_path.append(_Importer())
 keep(
     {
-        **moved("oar_runtime", "oar_runtime.artifact", "program network tensor_file pack locations building"),
+        **moved("oar_runtime", "oar_runtime.artifact", "program network tensor_file pack locations"),
         **moved("oar_runtime", "oar_runtime.processor", "patches chat_template byte_tokens"),
         "oar_runtime.grid_processor": "oar_runtime.processor.grid",
         **moved("oar_runtime", "oar_runtime.corpus", "batch cluster"),

@@ -14,9 +14,9 @@ from typing import Any
 from PIL import Image
 
 from .artifact import MODEL_FILES, Artifact
-from .artifact.building import built
 from .artifact.locations import is_compiled, open_artifact
-from .devices import open_device
+from .building import built
+from .devices import CPU_DEVICES, open_device
 from .devices.base import Device
 from .devices.cuda.driver import LESS_FOR_DETECTOR, OutOfMemoryError
 from .documents.layout import Detector, Region
@@ -43,7 +43,7 @@ def _own_memory_advice() -> Iterator[None]:
 
 
 class _Loaded:
-    def __init__(self, artifact: Artifact, device: str, graph: bool) -> None:
+    def __init__(self, artifact: Artifact, device: str, graph: bool, threads: int | None) -> None:
         recipe = installed_recipe(artifact)
         if not recipe.is_detector:
             raise InputError(
@@ -52,7 +52,7 @@ class _Loaded:
         artifact.check(weights=False)
         self._processor = pkgutil.resolve_name(recipe.processor)(artifact.path / MODEL_FILES)
         with _own_memory_advice():
-            self._device: Device | None = open_device(artifact, device, graph=graph)
+            self._device: Device | None = open_device(artifact, device, graph=graph, threads=threads)
         self._lock = threading.Lock()
 
     def detect(self, image: Image.Image, thresholds: Mapping[str, float]) -> list[Region]:
@@ -81,8 +81,8 @@ class _WithThresholds:
 class Detectors:
     """An engine's detectors. Each is loaded on first use, so that reading crops costs none of their memory."""
 
-    def __init__(self, artifact: Artifact, device: str, graph: bool) -> None:
-        self._artifact, self._device, self._graph = artifact, device, graph
+    def __init__(self, artifact: Artifact, device: str, graph: bool, threads: int | None = None) -> None:
+        self._artifact, self._device, self._graph, self._threads = artifact, device, graph, threads
         self._loaded: dict[str, _Loaded] = {}
         self._lock = threading.Lock()
 
@@ -110,7 +110,7 @@ class Detectors:
         if is_compiled(name):
             return Path(name)
         manifest = self._artifact.manifest
-        if self._device == "cpu" and manifest.backend["name"] != "rtx":  # only RTX builds with no GPU
+        if self._device in CPU_DEVICES and manifest.backend["name"] != "rtx":  # only RTX builds with no GPU
             return built(name)
         return built(name, None, manifest.backend["name"], manifest.targets)
 
@@ -124,7 +124,7 @@ class Detectors:
                     artifact = artifact.layout or artifact
                 if artifact is None:
                     return None
-                self._loaded[name] = _Loaded(artifact, self._device, self._graph)
+                self._loaded[name] = _Loaded(artifact, self._device, self._graph, self._threads)
             return self._loaded[name]
 
 

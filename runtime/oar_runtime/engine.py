@@ -61,17 +61,19 @@ class Engine:
         lanes: int | None = None,
         sha256: str | None = None,
         kernels: str = "auto",
+        threads: int | None = None,
     ) -> "Engine":
         """Loads a compiled model.
 
         Args:
             path: A folder, a pack, a hub repository, or the URL of a pack.
-            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+            device: `auto`, `cuda`, `cuda:N`, `openvino` or `cpu`.
             graph: Whether CUDA steps run as graphs, or else one launch at a time.
             rounding: Whether the CPU rounds to the artifact's dtype wherever a GPU would.
             lanes: The most requests that share a step. By default as many as fit, up to 16.
             sha256: The digest that the pack must have. A URL needs one.
             kernels: Which steps decode on a GPU: `auto`, `fused` or `tensorrt`.
+            threads: The threads that a CPU device computes on. By default, the cores that the process may use.
         """
         artifact = open_artifact(path, sha256)
         artifact.check(weights=False)
@@ -81,8 +83,10 @@ class Engine:
                 f"{artifact.path} is a layout detector and reads no text. Pass it as --layout."
             )
         processor = pkgutil.resolve_name(recipe.processor)(artifact.path / MODEL_FILES)
-        opened = open_device(artifact, device, graph=graph, rounding=rounding, lanes=lanes, kernels=kernels)
-        return cls(recipe, processor, opened, Detectors(artifact, opened.name, graph))
+        opened = open_device(
+            artifact, device, graph=graph, rounding=rounding, lanes=lanes, kernels=kernels, threads=threads
+        )
+        return cls(recipe, processor, opened, Detectors(artifact, opened.name, graph, threads))
 
     @property
     def name(self) -> str:
@@ -91,8 +95,18 @@ class Engine:
 
     @property
     def device(self) -> str:
-        """The device in use: `cpu` or `cuda:N`."""
+        """The device in use: `cuda:N`, `openvino` or `cpu`."""
         return self._device.name
+
+    @property
+    def dtype(self) -> str:
+        """The type that the device computes in: `bf16`, `fp16` or `fp32`."""
+        return self._device.dtype
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a CPU device computes on, and 0 on a GPU."""
+        return self._device.threads
 
     @property
     def lanes(self) -> int:

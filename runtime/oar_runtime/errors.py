@@ -13,6 +13,10 @@ class ArtifactError(OarError):
     """A compiled artifact is missing, damaged, or does not suit this machine."""
 
 
+class BuildFailedError(ArtifactError):
+    """A build in another process failed, and has already printed why."""
+
+
 class DeviceError(OarError):
     """The device failed, or computed something unusable."""
 

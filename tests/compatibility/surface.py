@@ -69,8 +69,8 @@ def flags():
             for flag in option.opts + option.secondary_opts:
                 yield f"{words} {flag}"
                 yield from (f"{words} {flag} {choice}" for choice in getattr(option.type, "choices", ()))
-        for name, subcommand in getattr(command, "commands", {}).items():
-            yield from walk(f"{words} {name}", subcommand)
+        for name in getattr(command, "commands", ()):
+            yield from walk(f"{words} {name}", command.get_command(None, name))
 
     return [*walk("oar-build", oar_build), *walk("oar-run", oar_run)]
 

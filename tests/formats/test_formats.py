@@ -50,8 +50,9 @@ def test_it_is_small_and_whole(pack):
     assert json.loads(oar_build("inspect", pack, "--json").stdout)["programs"]["decode"]["launches"] > 0
 
 
-def test_it_gives_its_tokens_on_the_cpu(pack):
-    assert_answers(pack, "cpu", pack)
+@pytest.mark.parametrize("name", ["cpu", "openvino"])
+def test_it_gives_its_tokens_on_the_cpu(pack, name):
+    assert_answers(pack, name, pack)
 
 
 def test_it_gives_its_tokens_on_cuda(pack, cuda):

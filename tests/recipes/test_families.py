@@ -11,7 +11,7 @@ from tests.support.oracle import assert_close, forced_trace, noise_image
 
 TEXT = "Read this, please: é日本"
 TOKENS = 12
-DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda", "openvino")
 IMAGES = {
     "odd": [noise_image(211, 157)],  # its rows span several prefill chunks of 16
     "thin": [noise_image(20, 301)],

@@ -180,6 +180,11 @@ def test_the_cuda_device_replays_one_graph_and_matches_too(pairs, version, cuda,
 
 
 @both
+def test_the_openvino_device_matches_too(pairs, version):
+    assert pairs(version).compare(page(1), {"text": 0.1}, "openvino")[0]
+
+
+@both
 def test_a_threshold_applies_to_its_class_alone(pairs, version):
     def counts(thresholds):
         return Counter(region.label for region in pairs(version).compare(page(1), thresholds)[0])

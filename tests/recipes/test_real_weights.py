@@ -1,4 +1,4 @@
-"""granite-docling's real weights on the `cpu` device, against what transformers made of the same pages."""
+"""granite-docling's real weights, against what transformers made of the same pages."""
 
 import hashlib
 import json
@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from oar_builder.build import Settings, build
+from oar_recipes.granite_docling.pages import finish
 from oar_runtime import DeviceError, Engine
 from oar_runtime.decoding.lane import Lane
+from oar_runtime.devices.openvino import library
 from tests.support.commands import ROOT, oar_run
 
 CASES = ROOT / "tests" / "cases" / "granite-docling"
@@ -29,6 +31,10 @@ def folder():
 def engine(folder):
     with Engine.load(folder, "cpu") as engine:
         yield engine
+
+
+def markdown(raw_text):
+    return finish("page", raw_text)
 
 
 def read(engine, name, **options):
@@ -61,7 +67,9 @@ def test_the_true_text_gives_three_tokens_a_pass_and_a_misleading_one_changes_no
     assert result.token_ids == page["token_ids"]
     assert len(result.token_ids) - 1 >= 3 * result.stats.target_passes
 
-    monkeypatch.setattr(Lane, "see", lambda lane: iter(()))  # the image's rows are still on the device
+    monkeypatch.setattr(
+        Lane, "encode_images", lambda lane: iter(())
+    )  # the image's rows are still on the device
     words = page["true_text"].split()
     misleading = " ".join("never" if i % 4 == 3 else word for i, word in enumerate(words))
     misled = read(engine, name, speculation="lookup", hint=misleading, max_new_tokens=48)
@@ -96,6 +104,20 @@ def test_the_fused_steps_give_the_stored_ids_in_bf16(folder, cuda):
 @pytest.mark.slow
 def test_the_loop_guard_stops_the_real_loop(engine):
     assert read(engine, "strip", loop_guard=True, max_new_tokens=2000).finish_reason == "repetition"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bf16", [True, False])
+def test_openvino_gives_the_stored_markdown(folder, bf16, monkeypatch):
+    """In float32 it gives the very ids. In bf16 a box's corner may move, and with it `strip`'s loop."""
+    if bf16 and not library.has_bf16():
+        pytest.skip("this processor has no bf16")
+    monkeypatch.setattr(library, "has_bf16", lambda: bf16)
+    with Engine.load(folder, "openvino") as engine:
+        for name, page in PAGES.items():
+            result = read(engine, name)
+            assert markdown(result.raw_text) == markdown(page["text"].removesuffix("<|end_of_text|>")), name
+            assert bf16 or result.token_ids == page["token_ids"], name
 
 
 def test_the_readmes_first_example(folder):

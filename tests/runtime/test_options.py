@@ -32,7 +32,9 @@ def test_a_request_takes_exactly_its_typed_keywords():
 
 @pytest.mark.parametrize("command", ["ocr", "parse", "bench", "serve"])
 def test_each_option_is_a_flag_that_is_unset_by_default(command):
-    given = main.commands[command].make_context(command, [] if command == "serve" else ["a.png"]).params
+    given = (
+        main.get_command(None, command).make_context(command, [] if command == "serve" else ["a.png"]).params
+    )
     assert {name: given[name] for name in NAMES} == dict.fromkeys(NAMES)
 
 

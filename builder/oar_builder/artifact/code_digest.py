@@ -4,8 +4,7 @@ import hashlib
 import importlib
 from pathlib import Path
 
-PACKAGES = ("oar_plugins", "oar_runtime", "oar_builder", "oar_recipes")
-SOURCES = (".py", ".cu", ".cuh")
+from oar_runtime.building import PACKAGES, SOURCES
 
 
 def source_files(*modules: str) -> list[Path]:

@@ -73,7 +73,7 @@ def _runtime_caches() -> Iterator[Entry]:
             stat = path.stat()
             if match := re.fullmatch(r"[0-9a-f]{16}-(\w*)-\d+(\.json)?", path.name):
                 used = max(stat.st_atime, stat.st_mtime)
-                what = "choice of kernels" if match[2] else "kernels"
+                what = "choice of kernels" if match[2] else "model" if match[1] == "openvino" else "kernels"
                 yield Entry("runtime cache", path, stat.st_size, used, f"{what} for {match[1]}", None)
             elif path.suffix == ".partial" and time.time() - stat.st_mtime > _WRITING_SECONDS:
                 yield Entry(LITTER, path, stat.st_size, stat.st_mtime, "never finished", None)

@@ -78,7 +78,7 @@ def compare(
     finding = _close("pixels", pixels, their_pixels, 0.01 / 255)
     yield finding._replace(detail=finding.detail + ", at the recipe's bounds on the area" * other_areas)
 
-    tolerance = TOLERANCE["fp32" if engine.device == "cpu" else engine.artifact.manifest.dtype]
+    tolerance = TOLERANCE[engine.dtype]
     tokens = min(tokens, engine.max_context - len(ids))
     theirs = reference.run(image, ids, tokens, processor.stop_tokens)
     ours = engine.trace(request, theirs.token_ids)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import ArtifactError
 from .network import Network
-from .program import ALIGNMENT, POOLS, STATES, LaunchKernel, Program, RunEngine, Spec
+from .program import ALIGNMENT, POOLS, STATES, LaunchKernel, Program, RunEngine, Spec, View
 from .tensor_file import StoredTensor, read_tensors
 
 FORMAT = 1
@@ -227,6 +227,10 @@ class Artifact:
     def specs(self) -> dict[str, Spec]:
         """The type and shape of every buffer and weight."""
         return self.manifest.buffers | {name: tensor.spec for name, tensor in self.weights.items()}
+
+    def is_whole_weight(self, view: View) -> bool:
+        """Whether a step's view is all of a weight, and not a buffer or some rows of a table."""
+        return view.buffer in self.weights and view[1:] == (0, self.specs[view.buffer].shape[0])
 
     @property
     def device_memory(self) -> DeviceMemory:

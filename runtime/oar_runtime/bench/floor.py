@@ -16,7 +16,8 @@ class StepBytes:
     cache_per_token: int
 
     @classmethod
-    def of(cls, artifact: Artifact, *, on_cpu: bool) -> "StepBytes":
+    def of(cls, artifact: Artifact, *, on_cpu: bool, dtype: str | None = None) -> "StepBytes":
+        """`on_cpu` is for the `cpu` device, which widens weights. `dtype` is the type that a device computes in."""
         programs, specs = artifact.manifest.programs, artifact.specs
         program = programs[Capabilities.of(programs).plain_step]
         lookups = functools.cache(lambda engine: artifact.network(engine).lookups())
@@ -27,7 +28,9 @@ class StepBytes:
                     spec = specs[view.buffer]
                     widened = on_cpu and _GROWTH.get(spec.dtype) == 2  # a twin takes codes as they are
                     if param.name in ("keys", "values"):
-                        cache += spec.row_bytes * (2 if widened else 1)
+                        cache += spec.row_bytes * (
+                            _GROWTH.get(spec.dtype, 1) if on_cpu or dtype == "fp32" else 1
+                        )
                     elif widened and view.buffer in artifact.weights and not param.lookup:
                         weights += round(spec.nbytes * param.share)
             elif isinstance(step, RunEngine) and on_cpu:

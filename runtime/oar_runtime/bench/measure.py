@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from ..devices import CPU_DEVICES
+from ..devices.cpu import threads
 from ..devices.cuda.driver import Gpu, find_gpu
 from ..engine import Engine
 from ..result import Result
@@ -68,9 +70,10 @@ def measure(
 
         # The copy comes last and after the engine is closed, so that it adds nothing to either peak.
         host_bytes, device_bytes = hardware.peak_host_bytes(), None
-        if engine.device == "cpu":
+        if engine.device in CPU_DEVICES:
             engine.close()
-            name, rate = hardware.cpu_name(), hardware.cpu_copy_rate(hardware.COPY_BYTES // 2)
+            with threads.limited(engine.threads):
+                name, rate = hardware.cpu_name(), hardware.cpu_copy_rate(hardware.COPY_BYTES // 2)
         else:
             gpu = stack.enter_context(closing(Gpu(find_gpu(int(engine.device.partition(":")[2])))))
             stack.enter_context(gpu.active())
@@ -79,7 +82,7 @@ def measure(
             device_bytes = gpu.free_memory() - free  # requests allocate nothing, so this is the peak
             name, rate = str(gpu.info), hardware.gpu_copy_rate(gpu, hardware.COPY_BYTES)
 
-    step = StepBytes.of(artifact, on_cpu=engine.device == "cpu")
+    step = StepBytes.of(artifact, on_cpu=engine.device == "cpu", dtype=engine.dtype)
     scores = {
         (index, setting): scoring.score(_read_text(_median(timed).results[0]), truth)
         for (index, setting), timed in alone.items()
@@ -89,6 +92,7 @@ def measure(
         recipe=artifact.manifest.recipe,
         dtype=artifact.manifest.dtype,
         device=engine.device,
+        compute_dtype=engine.dtype,
         hardware=name,
         kernels=engine.kernels.name,
         kernels_reason=engine.kernels.reason,

@@ -44,8 +44,9 @@ class Report:
     recipe: str
     dtype: str
     device: str
+    compute_dtype: str
     hardware: str
-    kernels: str  # fused, tensorrt or numpy
+    kernels: str  # fused, tensorrt, openvino or numpy
     kernels_reason: str
     repeats: int
     load_seconds: float

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from ..artifact.building import built
 from ..bench.measure import Sample, measure
 from ..bench.tables import as_text
+from ..building import built
 from ..config import read_text
 from ..documents import InputOptions, read_inputs
 from ..documents.files import to_json, utf8

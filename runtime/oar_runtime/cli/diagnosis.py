@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 from oar_plugins import nvrtc
 
 from .. import __version__
+from ..devices import CPU_DEVICES
+from ..devices.cores import default_threads
 from ..devices.cuda.driver import (
     MIN_DRIVER,
     CudaError,
@@ -34,7 +36,12 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 
 DRIVER = "Install NVIDIA driver 580 or later. In a container, pass the GPU in: `docker run --gpus all`."
 REPORT = "Use --device cpu, and report this with the output of `oar-run doctor --json`."
-EXTRAS = {"serve": ("fastapi", "uvicorn"), "ray": ("ray", "pyarrow"), "verify": ("torch", "transformers")}
+EXTRAS = {
+    "cpu": ("openvino",),
+    "serve": ("fastapi", "uvicorn"),
+    "ray": ("ray", "pyarrow"),
+    "verify": ("torch", "transformers"),
+}
 LOW_DISK = 5e9  # bytes; a checkpoint of a billion parameters and its artifact take 2 GB each
 
 
@@ -51,8 +58,8 @@ def diagnose(device: str = "auto", engine: str | None = None) -> Iterator[Findin
         "oar-trt", "ok", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
     card = None
-    if device == "cpu":
-        yield from _skipped("--device cpu needs none", "driver", "card")
+    if device in CPU_DEVICES:
+        yield from _skipped(f"--device {device} needs none", "driver", "card")
     else:
         absent: Status = "warning" if device == "auto" else "failed"
         yield (driver := _driver(absent))
@@ -63,6 +70,8 @@ def diagnose(device: str = "auto", engine: str | None = None) -> Iterator[Findin
             yield from _skipped("there is no usable driver", "card")
     yield from (_tensorrt(backend, card) for backend in LIBRARIES)
     yield (compiler := _nvrtc())
+    if device == "openvino" or (device == "auto" and card is None):
+        yield _openvino("warning" if device == "auto" else "failed")
     yield _cache()
     yield _extras()
     if card and compiler.status == "ok":
@@ -91,11 +100,11 @@ def _driver(absent: Status) -> Finding:
 
 
 def _card(ordinal: int, absent: Status) -> tuple[GpuInfo | None, Finding]:
-    """The card comes back only if it is fit to use."""
+    """Examines a GPU, and returns it only if it is fit to use."""
     try:
         card = find_gpu(ordinal)
         if card.architecture < MIN_ARCHITECTURE:
-            remedy = f"Use a card of sm{MIN_ARCHITECTURE} (Ampere) or later, or --device cpu."
+            remedy = f"Use a GPU of sm{MIN_ARCHITECTURE} (Ampere) or later, or --device cpu."
             return None, Finding("card", "failed", f"{card} is too old", remedy)
         with closing(Gpu(card)) as gpu, gpu.active():
             free, total = call("cuMemGetInfo")
@@ -111,7 +120,7 @@ def _card(ordinal: int, absent: Status) -> tuple[GpuInfo | None, Finding]:
 
 
 def _cuda_failure(name: str, error: CudaError) -> Finding:
-    remedy = "Free GPU memory." if isinstance(error, OutOfMemoryError) else "Check the card's health."
+    remedy = "Free GPU memory." if isinstance(error, OutOfMemoryError) else "Check the GPU's health."
     return Finding(name, "failed", error.summary, f"{remedy} `nvidia-smi` shows its state and who uses it.")
 
 
@@ -138,6 +147,16 @@ def _nvrtc() -> Finding:
     except (ImportError, RuntimeError, OSError):
         remedy = f"Run {install_command()}. Building needs it, and running does not."
         return Finding("nvrtc", "warning", "cannot be loaded", remedy)
+
+
+def _openvino(absent: Status) -> Finding:
+    try:
+        from ..devices.openvino.library import has_bf16, ov
+    except ImportError as error:
+        remedy = f"Run {install_command('cpu')}, for a CPU device that is several times as fast."
+        return Finding("openvino", absent, f"cannot be imported ({error})", remedy)
+    dtype = "bf16" if has_bf16() else "float32"
+    return Finding("openvino", "ok", f"{ov.__version__}, in {dtype} on up to {default_threads()} threads")
 
 
 def _cache() -> Finding:
@@ -189,11 +208,11 @@ def _self_test(card: GpuInfo) -> list[Finding]:
 
 
 def _engine(path: str, device: str) -> list[Finding]:
-    """Loading on a card runs each decoding program once, so this tries TensorRT too."""
+    """Loading on a GPU runs each decoding program once, so this tries TensorRT too."""
     try:
         with Engine.load(path, device) as engine:
             found = [Finding("engine", "ok", f"{path} loads on {engine.device}")]
-            if engine.device == "cpu":
+            if engine.device in CPU_DEVICES:
                 return found
             name, reason = engine.kernels
             fell_back = name != "fused" and any(

@@ -1,19 +1,22 @@
 """`oar-run doctor`: what this machine has, what it lacks, and whether our kernels work on it."""
 
 import json
-import re
 import sys
 
 import click
 
+from ..devices import DEVICE_NAMES, check_device
 from ..documents.files import utf8
 from ..documents.markup.escaping import printable
+from ..errors import InputError
 from .diagnosis import Finding, diagnose
 
 
 def _device(context: click.Context, parameter: click.Parameter, name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name):
-        raise click.BadParameter(f"There is no device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    try:
+        check_device(name)
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
     return name
 
 
@@ -21,14 +24,14 @@ def _device(context: click.Context, parameter: click.Parameter, name: str) -> st
 @click.option(
     "--device",
     default="auto",
-    metavar="auto|cpu|cuda[:N]",
+    metavar=DEVICE_NAMES,
     callback=_device,
     help="The device to check. With cuda, having no GPU is a failure.",
 )
 @click.option("--engine", metavar="DIR|PACK", help="Also load this artifact.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def doctor(device: str, engine: str | None, as_json: bool) -> None:
-    """Check the driver, card, TensorRT and cache, and test our kernels."""
+    """Check the driver, GPU, TensorRT and cache, and test our kernels."""
     findings = []
     for finding in diagnose(device, engine):
         findings.append(finding)

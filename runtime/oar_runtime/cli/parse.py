@@ -11,13 +11,14 @@ from pathlib import Path
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from oar_runtime.artifact.building import built
+from oar_runtime.building import built
 from oar_runtime.cli.console import say, stderr
 from oar_runtime.cli.inputs import input_options
 from oar_runtime.cli.shared import Setup, engine_options
 from oar_runtime.corpus import cluster
 from oar_runtime.corpus.job import DocumentJob, Outcome
 from oar_runtime.detectors import layout_labels
+from oar_runtime.devices import best_cpu_device
 from oar_runtime.documents import InputOptions, Page
 from oar_runtime.documents.files import to_json, utf8
 from oar_runtime.documents.page import PageJoiner
@@ -124,7 +125,8 @@ def parse(
             pool = stack.enter_context(cluster.connect(address, setup.device, workers))
             if setup.model and address == cluster.LOCAL:  # here, where its progress and errors can be seen
                 built(setup.model, setup.recipe)
-            on_worker = replace(setup, device="cuda" if pool.gpu else "cpu")
+            device = "cuda" if pool.gpu else best_cpu_device() if setup.device == "auto" else setup.device
+            on_worker = replace(setup, device=device)
             outcomes = cluster.run(job, pool, on_worker.load, **options)
         else:
             outcomes = job.run(stack.enter_context(setup.load()), **options)

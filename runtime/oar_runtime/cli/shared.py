@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from ..artifact.building import built
+from ..building import built
+from ..devices import DEVICE_NAMES
 from ..devices.base import KERNEL_CHOICES
 from ..engine import Engine
 from ..options import SPECULATION, Options
@@ -27,6 +28,7 @@ class Setup:
     options: dict[str, Any]  # only those that were given, so that the recipe's defaults hold
     lanes: int | None = None
     kernels: str = "auto"
+    threads: int | None = None
 
     def request(self, task: str | None, prompt: str | None) -> dict[str, Any]:
         if task is not None and prompt is not None:
@@ -42,6 +44,7 @@ class Setup:
             rounding=self.rounding,
             lanes=self.lanes,
             kernels=self.kernels,
+            threads=self.threads,
         )
 
 
@@ -70,7 +73,8 @@ _FLAGS = [
     click.option("--engine", metavar="DIR|PACK|REPO|URL", help="A compiled artifact."),
     click.option("--model", metavar="NAME|REPO|DIR", help="A model to build once and keep in the cache."),
     click.option("--recipe", metavar="NAME", help="For a --model folder whose config does not identify it."),
-    click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]"),
+    click.option("--device", default="auto", show_default=True, metavar=DEVICE_NAMES),
+    click.option("--threads", type=int, help="For a CPU device.  [default: the cores that it may use]"),
     click.option(
         "--lanes", type=int, help="Requests that share a step.  [default: as many as fit, up to 16]"
     ),
@@ -114,6 +118,7 @@ def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
             options,
             given.pop("lanes"),
             given.pop("kernels"),
+            given.pop("threads"),
         )
         return command(setup=setup, **given)
 

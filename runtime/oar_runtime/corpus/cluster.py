@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import CPU_DEVICES
 from ..devices.cuda.driver import CudaError, OutOfMemoryError
 from ..documents import Page
 from ..engine import Engine
@@ -46,9 +47,9 @@ class WorkerPool:
 @contextmanager
 def connect(address: str, device: str, workers: int | None) -> Iterator[WorkerPool]:
     """Joins the cluster at `address`, or runs a private one for as long as the block lasts."""
-    if device not in ("auto", "cpu", "cuda"):
+    if device not in ("auto", "cuda", *CPU_DEVICES):
         raise InputError(
-            f"Ray gives each worker its GPU, so --device is auto, cpu or cuda, not {device!r}. "
+            f"Ray gives each worker its GPU, so --device is auto, openvino, cpu or cuda, not {device!r}. "
             "Choose among this machine's GPUs with CUDA_VISIBLE_DEVICES."
         )
     local = address == LOCAL

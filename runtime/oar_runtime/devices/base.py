@@ -18,7 +18,7 @@ ROWS_PER_LANE = 1024  # of KV cache, on average; the pool is never smaller than 
 
 
 class Kernels(NamedTuple):
-    """Which kernels decode, and why: `fused` or `tensorrt` on a GPU, and `numpy` on the CPU."""
+    """Which kernels decode, and why: `fused` or `tensorrt` on a GPU, and `openvino` or `numpy` on the CPU."""
 
     name: str
     reason: str
@@ -30,11 +30,13 @@ class Device(ABC):
 
     name: str
     kernels = Kernels("numpy", "the cpu device computes TensorRT's networks itself")
+    threads = 0  # of the host, that compute
     queue_depth: int  # steps worth queuing before the host looks at their result
     min_batch_size = 2  # fewer sequences than this are faster one after another
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
+        self.dtype = artifact.manifest.dtype  # that it computes in
         self.capabilities = Capabilities.of(artifact.manifest.programs)
         self.plan_lanes(1)
         self.programs = artifact.manifest.programs

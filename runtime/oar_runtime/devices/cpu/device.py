@@ -1,6 +1,7 @@
 """The `cpu` device: the artifact's own programs, with networks and kernels computed in NumPy."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,8 @@ from ...artifact import Artifact
 from ...artifact.program import MAX_LANES, POOLS, STATES, Copy, Dims, LaunchKernel, RunEngine, Step, View
 from ...errors import DeviceError
 from ..base import Device
+from ..cores import default_threads
+from . import threads as blas
 from .interpreter import Interpreter, widen, working_type
 from .quantized import with_float_weights
 
@@ -21,18 +24,23 @@ class CpuDevice(Device):
     name = "cpu"
     queue_depth = 1
 
-    def __init__(self, artifact: Artifact, *, rounding: bool = False, lanes: int | None = 1) -> None:
+    def __init__(
+        self, artifact: Artifact, *, rounding: bool = False, lanes: int | None = 1, threads: int | None = None
+    ) -> None:
         super().__init__(artifact)
+        self.dtype, self.threads = "fp32", threads or min(default_threads(), blas.count())
+        self._limits_threads = self.threads != blas.count()
         self.plan_lanes(lanes or MAX_LANES)  # KV cache pages that are never written take no memory
         self.min_batch_size = 2 if lanes else 3  # here a batched step costs between two and three plain ones
         self._rounding = rounding
         self._interpreters: dict[str, Interpreter] = {}
         self._plans: dict[str, list[Callable[[], None]]] = {}  # of static programs, whose views never move
-        # With rounding, buffers have their declared type, so what a kernel stores is rounded too.
         self._arrays = {
-            name: np.zeros(spec.shape, DTYPES[spec.dtype] if rounding else working_type(spec.dtype))
-            for name, spec in self.buffers.items()
+            name: np.zeros(shape, self._buffer_type(dtype)) for name, (dtype, shape) in self.buffers.items()
         }
+
+    def active(self) -> AbstractContextManager[None]:
+        return blas.limited(self.threads) if self._limits_threads else nullcontext()
 
     def write(self, buffer: str, rows: np.ndarray, at: int = 0) -> None:
         self._arrays[buffer][at : at + len(rows)] = rows
@@ -58,12 +66,18 @@ class CpuDevice(Device):
         self._arrays.clear()
         self._interpreters.clear()
 
+    def _buffer_type(self, dtype: str) -> np.dtype:
+        """With rounding, buffers have their declared type, so what a kernel stores is rounded too."""
+        return DTYPES[dtype] if self._rounding else working_type(dtype)
+
     def _plan(self, name: str, dims: Dims) -> list[Callable[[], None]]:
-        program = self.programs[name]
-        plan = [self._bind(step, dims) for step in program.steps]
-        if program.static:
+        plan = self._actions(name, dims)
+        if self.programs[name].static:
             self._plans[name] = plan
         return plan
+
+    def _actions(self, program: str, dims: Dims) -> list[Callable[[], None]]:
+        return [self._bind(step, dims) for step in self.programs[program].steps]
 
     def _bind(self, step: Step, dims: Dims) -> Callable[[], None]:
         match step:

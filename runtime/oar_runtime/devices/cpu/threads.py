@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ class _Workers:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(os.cpu_count(), "oar-cpu")
+        self.limits, self.restore = 0, ExitStack()
 
 
 _workers = functools.cache(_Workers)
@@ -44,6 +46,23 @@ def count() -> int:
     with _workers().lock:
         libraries = _blas().lib_controllers if _blas() else []
         return min((library.get_num_threads() or 1 for library in libraries), default=1)
+
+
+@contextmanager
+def limited(threads: int) -> Iterator[None]:
+    """Sets BLAS's threads, and so ours, until the last of any overlapping blocks has ended."""
+    workers = _workers()
+    with workers.lock:
+        if not workers.limits and _blas():
+            workers.restore.enter_context(_blas().limit(limits=threads))
+        workers.limits += 1
+    try:
+        yield
+    finally:
+        with workers.lock:
+            workers.limits -= 1
+            if not workers.limits:
+                workers.restore.close()
 
 
 def spread(work: Callable[[Part], object], parts: Sequence[Part]) -> None:

@@ -1,0 +1,1 @@
+"""The `openvino` device: the artifact's networks, compiled for this processor by OpenVINO."""

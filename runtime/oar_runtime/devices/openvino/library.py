@@ -1,0 +1,71 @@
+"""OpenVINO itself, imported so that it sends nothing, and the exchange of arrays with it."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from oar_plugins.dtypes import DTYPES
+
+
+def _import() -> Any:
+    """`import openvino` imports its model converter if it can, and that reports usage over the network."""
+    converter = "openvino.tools.ovc"
+    if converter in sys.modules:  # the program has imported it itself
+        return importlib.import_module("openvino")
+    sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        del sys.modules[converter]
+
+
+ov = _import()
+op = ov.opset13
+core = functools.cache(ov.Core)
+Value = Any  # an output of a node in OpenVINO's graph
+
+_NAMES = {"bf16": "bf16", "fp16": "f16", "fp32": "f32", "fp8": "f8e4m3", "int8": "i8", "uint8": "u8"}
+_NAMES |= {"int32": "i32", "int64": "i64", "bool": "boolean"}
+TYPES = {ours: getattr(ov.Type, theirs) for ours, theirs in _NAMES.items()}
+_BY_NUMPY = {DTYPES[name]: kind for name, kind in TYPES.items()}
+_TO_NUMPY = {kind: dtype for dtype, kind in _BY_NUMPY.items()}
+
+
+def has_bf16() -> bool:
+    """Whether the processor multiplies in bf16."""
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    """A tensor that shares a contiguous array's memory, and keeps it alive."""
+    kind, shape = _BY_NUMPY[array.dtype], ov.Shape(array.shape)
+    return ov.Tensor(array.reshape(-1).view(np.uint8), shape, kind) if array.size else ov.Tensor(kind, shape)
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    """An array that shares a tensor's memory. OpenVINO itself would present bf16 as float16."""
+    return np.asarray(tensor.data).view(_TO_NUMPY[tensor.element_type])
+
+
+def integers(values: Any) -> Value:
+    return op.constant(np.asarray(values, np.int64))
+
+
+def floats(values: Any) -> Value:
+    return op.constant(np.asarray(values, np.float32))
+
+
+def cast(x: Value, kind: Any) -> Value:
+    return x if x.get_element_type() == kind else op.convert(x, kind)
+
+
+def reshape(x: Value, *shape: int) -> Value:
+    """A 0 keeps that dimension."""
+    return op.reshape(x, integers(shape), True)
+
+
+def take(x: Value, indices: Value, axis: int = 0) -> Value:
+    return op.gather(x, indices, integers(axis))

@@ -1,0 +1,151 @@
+"""Builds the OpenVINO model of a group of subgraphs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oar_plugins import Attention
+from oar_plugins.dtypes import FLOATS
+from oar_plugins.experts import ExpertsDown, ExpertsUp
+from oar_plugins.state import MAX_ROWS
+
+from ...artifact import Artifact
+from ...artifact.network import Network, Node
+from ...artifact.program import POOLS, RunEngine, View
+from ..cpu.interpreter import widen
+from . import attention, experts
+from .library import TYPES, Value, cast, integers, op, ov, reshape
+from .operations import LOWERINGS, matmul_in_place
+from .subgraphs import Branch, Subgraph, reads_and_writes
+
+
+def computed_in(dtype: str, bf16: bool) -> str:
+    """The type that stands for a declared one."""
+    return "fp32" if dtype in FLOATS and not (bf16 and dtype == "bf16") else dtype
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Turns an artifact's subgraphs into OpenVINO's operations."""
+
+    artifact: Artifact
+    network: Callable[[str], Network]
+    weights: Mapping[str, Value]
+    bf16: bool
+
+    def model(self, branches: list[Branch]) -> Any:
+        """Its inputs and outputs are those of each branch in turn. The last input says which branch runs."""
+        parameters, results, selector = list[Value](), list[Value](), op.parameter([], TYPES["int32"])
+        for number, branch in enumerate(branches):
+            inputs, outputs = self._branch(branch)
+            if is_gated(branches, number):
+                inputs, outputs = _conditional(
+                    op.equal(selector, cast(integers(number), TYPES["int32"])), inputs, outputs
+                )
+            parameters, results = parameters + inputs, results + outputs
+        return ov.Model([op.result(each) for each in results], [*parameters, selector])
+
+    def _type(self, dtype: str) -> Any:
+        return TYPES[computed_in(dtype, self.bf16)]
+
+    def _branch(self, branch: Branch) -> tuple[list[Value], list[Value]]:
+        subgraph, values = branch[0], dict[View, Value]()
+        parameters, new_rows = list[Value](), list[Value]()
+        for (
+            view
+        ) in subgraph.inputs:  # OpenVINO would allocate a parameter of fixed size, before it is given ours
+            dtype, (_, *shape) = self.artifact.specs[view.buffer]
+            kind = TYPES[dtype] if view.buffer in self.weights else self._type(dtype)
+            parameters.append(value := op.parameter(ov.PartialShape([-1, *shape]), kind))
+            is_fixed = view.buffer in self.weights or not (
+                len(branch) > 1 or (subgraph.attention and view.buffer.endswith(POOLS))
+            )
+            values[view] = (
+                reshape(value, view.rows, *shape) if is_fixed and isinstance(view.rows, int) else value
+            )
+        if subgraph.attention:
+            first: Any = subgraph.attention[0].plugin
+            metadata = attention.parameters(first, computed_in(first.dtype, self.bf16))
+            parameters += metadata
+            if len(branch) == 1:
+                metadata = attention.with_rows(metadata, first)
+        for step in subgraph.steps:
+            reads, writes = reads_and_writes(step)
+            operands = [values[view] if view in values else self.weights[view.buffer] for view in reads]
+            if isinstance(step, RunEngine):
+                results = self._network(step, operands, subgraph)
+            elif isinstance(step.plugin, ExpertsUp):
+                results = experts.up(step.plugin, *operands)
+            elif isinstance(step.plugin, ExpertsDown):
+                results = experts.down(step.plugin, *operands)
+            elif isinstance(step.plugin, Attention):
+                norms = operands[-3] if step.plugin.normed else None
+                output, rows = attention.lower(step.plugin, metadata, operands[0], norms, operands[-2:])
+                results, new_rows = [output], new_rows + rows
+            values |= zip(writes, results, strict=True)
+        outputs = [values[view] for view in subgraph.outputs]
+        return parameters, outputs + ([op.concat(new_rows, 1)] if new_rows else [])
+
+    def _network(self, step: RunEngine, inputs: list[Value], subgraph: Subgraph) -> list[Value]:
+        network = self.network(step.engine)
+        values, lookups = list(inputs), network.lookups()
+        for index, (node, view) in enumerate(zip(network.inputs, step.inputs, strict=True)):
+            kind = self._type(node["dtype"])
+            if view.buffer not in self.weights or view in subgraph.inputs or index in lookups:
+                continue
+            if view.buffer not in subgraph.packed:
+                values[index] = cast(
+                    op.constant(np.array(widen(self.artifact.weights[view.buffer].map()))), kind
+                )
+            elif inputs[index].get_element_type() != kind:
+                values[index] = op.convert(inputs[index], kind)
+                values[index].get_rt_info()["decompression_0"] = (
+                    ""  # widened as it is read, and not once for all
+                )
+        in_place = {
+            index
+            for index, view in enumerate(step.inputs)
+            if view.buffer in self.weights and view in subgraph.inputs
+        }
+        for node in network.nodes[len(inputs) :]:
+            operands = [values[source] for source in node["inputs"]]
+            if node["op"] == "constant":
+                value = op.constant(network.arrays[node["array"]].reshape(node["shape"]))
+            elif node["op"] == "matmul" and node["inputs"][1] in in_place and _has_few_rows(node):
+                value = matmul_in_place(*operands)
+            else:
+                value = LOWERINGS[node["op"]](node, *operands)
+            values.append(cast(value, self._type(node["dtype"])))
+        return [values[output] for output in network.outputs]
+
+
+def _has_few_rows(node: Node) -> bool:
+    """Whether a matmul is a decode step's. For more rows, repacking the weight at each call costs little."""
+    return node["transpose"] == [False, True] and len(node["shape"]) == 2 and 0 < node["shape"][0] <= MAX_ROWS
+
+
+def is_gated(branches: list[Branch], number: int) -> bool:
+    """Whether a branch lies in an `If`, which copies its inputs. The decode step is skipped by having no rows."""
+    return len(branches) > 1 and (number > 0 or len(branches[0]) == 1)
+
+
+def _conditional(
+    condition: Value, parameters: list[Value], outputs: list[Value]
+) -> tuple[list[Value], list[Value]]:
+    """The same graph inside an `If`, which gives zeros when it does not run."""
+    results = [op.result(each) for each in outputs]
+    zeros = (
+        op.constant(np.zeros([1] * len(each.get_output_partial_shape(0)), np.float32)) for each in results
+    )
+    empties = [
+        op.result(cast(zero, each.get_element_type())) for zero, each in zip(zeros, results, strict=True)
+    ]
+    gate = op.if_op(condition.output(0))
+    gate.set_then_body(ov.Model(results, parameters))
+    gate.set_else_body(ov.Model(empties, []))
+    outer = [op.parameter(each.get_partial_shape(), each.get_element_type()) for each in parameters]
+    for given, taken in zip(outer, parameters, strict=True):
+        gate.set_input(given.output(0), taken, None)
+    return outer, [gate.set_output(*pair) for pair in zip(results, empties, strict=True)]

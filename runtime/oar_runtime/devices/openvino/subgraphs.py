@@ -1,0 +1,150 @@
+"""Cuts programs into subgraphs for OpenVINO, and groups those that share weights into one compiled model.
+
+OpenVINO repacks a matmul's weight once for each compiled model, so programs that share weights must share a model.
+"""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from oar_plugins import Attention
+from oar_plugins.experts import ExpertsDown, ExpertsUp
+
+from ...artifact import Artifact
+from ...artifact.program import TEMPORARY, Copy, LaunchKernel, RunEngine, Step, View
+
+LOWERED = (Attention, ExpertsUp, ExpertsDown)  # the other kernels run as their twins, between subgraphs
+
+
+@dataclass(eq=False)
+class Subgraph:
+    """Consecutive steps of a program that one call into OpenVINO computes."""
+
+    steps: list[RunEngine | LaunchKernel]
+    inputs: list[View] = field(default_factory=list)  # what it reads where it lies, in order of first use
+    outputs: dict[View, int] = field(default_factory=dict)  # each with the id of its computation
+    packed: set[str] = field(default_factory=set)  # the weights that OpenVINO repacks for its matmuls
+
+    @property
+    def attention(self) -> list[LaunchKernel]:
+        return [
+            step for step in self.steps if isinstance(step, LaunchKernel) and type(step.plugin) is Attention
+        ]
+
+    def covers(self, other: "Subgraph") -> bool:
+        """Whether it computes all that another does, from inputs of the same kinds."""
+        sizes = [(len(each.inputs), len(each.steps)) for each in (self, other)]
+        return sizes[0] == sizes[1] and set() < set(other.outputs.values()) <= set(self.outputs.values())
+
+
+def reads_and_writes(step: Step) -> tuple[list[View], list[View]]:
+    match step:
+        case RunEngine():
+            return list(step.inputs), list(step.outputs)
+        case Copy():
+            return [step.source], [step.target]
+        case LaunchKernel():
+            pairs = list(zip(step.plugin.params, step.args, strict=True))
+            reads = [view for param, view in pairs if param.role in ("in", "update")]
+            return reads, [view for param, view in pairs if param.role == "out"]
+
+
+def _is_lowered(step: Step) -> bool:
+    return isinstance(step, RunEngine) or (isinstance(step, LaunchKernel) and type(step.plugin) in LOWERED)
+
+
+def _outlives(view: View, later: tuple[Step, ...]) -> bool:
+    for reads, writes in map(reads_and_writes, later if view.buffer.startswith(TEMPORARY) else ()):
+        if any(each.buffer == view.buffer for each in reads + writes):
+            return any(each.buffer == view.buffer for each in reads)
+    return not view.buffer.startswith(TEMPORARY)
+
+
+class Partitioner:
+    """Cuts an artifact's programs. Equal computations get equal ids, whatever their numbers of rows."""
+
+    def __init__(self, artifact: Artifact, in_place: Collection[str]) -> None:
+        """Matrices of the types `in_place` become inputs, which are multiplied where they lie in the file."""
+        self._in_place = in_place
+        self.artifact, self.network = artifact, functools.cache(artifact.network)
+        self._ids: dict[Hashable, int] = {}
+        self._layers = functools.cache(self._describe_layers)
+
+    def partition(self, program: str) -> Iterator[Subgraph | Step]:
+        """A program as subgraphs, and the steps between them that NumPy computes."""
+        steps, done = self.artifact.manifest.programs[program].steps, 0
+        for lowered, run in itertools.groupby(steps, _is_lowered):
+            done += len(part := list(run))
+            yield from [self._subgraph(part, steps[done:])] if lowered else part
+
+    def _id(self, *description: Hashable) -> int:
+        return self._ids.setdefault(description, len(self._ids))
+
+    def _describe_layers(self, engine: str) -> list[tuple[int, list[int]]]:
+        network, layers = self.network(engine), []
+        for node in network.nodes[len(network.inputs) :]:
+            settings = {**node, "inputs": None, "shape": node["shape"][1:], "array": None}
+            array = network.arrays[node["array"]].tobytes() if "array" in node else None
+            layers.append(
+                (self._id(repr(settings), array and hashlib.sha256(array).digest()), node["inputs"])
+            )
+        return layers
+
+    def _subgraph(self, steps: list[Any], later: tuple[Step, ...]) -> Subgraph:
+        subgraph, known = Subgraph(steps), dict[View, int]()
+        engines = [step for step in steps if isinstance(step, RunEngine)]
+        matrices = {step.inputs[index] for step in engines for index in self.network(step.engine).matrices()}
+        kernels = [step for step in steps if isinstance(step, LaunchKernel)]
+        experts = {view for step in kernels if type(step.plugin) is not Attention for view in step.args}
+
+        def read(view: View) -> int:
+            dtype, shape = self.artifact.specs[view.buffer]
+            is_weight = self.artifact.is_whole_weight(view)
+            if view not in known:
+                known[view] = self._id(view.buffer if is_weight else len(subgraph.inputs), dtype, shape[1:])
+                if not is_weight or view in experts or (view in matrices and dtype in self._in_place):
+                    subgraph.inputs.append(view)
+                elif view in matrices:
+                    subgraph.packed.add(view.buffer)
+            return known[view]
+
+        written: dict[str, View] = {}
+        for step in steps:
+            reads, writes = reads_and_writes(step)
+            ids = list(map(read, reads))
+            if isinstance(step, RunEngine):
+                network = self.network(step.engine)
+                for layer, sources in self._layers(step.engine):
+                    ids.append(self._id(layer, *[ids[source] for source in sources]))
+                results = [ids[output] for output in network.outputs]
+            else:
+                results = [self._id(replace(step.plugin, rows=1), i, *ids) for i in range(len(writes))]
+            known |= zip(writes, results, strict=True)
+            written |= {view.buffer: view for view in writes}
+        subgraph.outputs = {view: known[view] for view in written.values() if _outlives(view, later)}
+        return subgraph
+
+
+Branch = list[
+    Subgraph
+]  # the first is lowered, and the others are the same computation at other numbers of rows
+
+
+def group(subgraphs: list[Subgraph]) -> list[list[Branch]]:
+    """The compiled models, each as its branches, with the one that most programs run first."""
+    branches: list[Branch] = []
+    for subgraph in sorted(subgraphs, key=lambda each: -len(each.outputs)):
+        # A graph for a fixed number of rows is faster, so only repacked weights are a reason to share one.
+        if branch := next((each for each in branches if subgraph.packed and each[0].covers(subgraph)), None):
+            branch.append(subgraph)
+        else:
+            branches.append([subgraph])
+
+    models: list[list[Branch]] = []
+    for branch in branches:
+        sharing = [model for model in models if any(branch[0].packed & other[0].packed for other in model)]
+        models = [*(model for model in models if model not in sharing), [*itertools.chain(*sharing), branch]]
+    return [sorted(model, key=lambda branch: -len(branch)) for model in models]

@@ -1,0 +1,315 @@
+"""The `openvino` device against the `cpu` device. tests/recipes/test_families.py holds it to transformers."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from oar_builder.artifact.engine_cache import entries
+from oar_builder.trt.readback import READERS
+from oar_runtime import DeviceError, Engine, InputError, devices
+from oar_runtime.devices.cores import default_threads
+from oar_runtime.devices.cpu.operations import ACTIVATIONS, OPERATIONS, UFUNCS
+from oar_runtime.devices.openvino import library, operations
+from oar_runtime.devices.openvino.library import as_array, as_tensor, core, op, ov
+from oar_runtime.devices.openvino.lowering import Lowering
+from oar_runtime.home import runtime_cache_folder
+from tests.support.commands import ROOT, assert_one_error, environment, oar_run
+from tests.support.oracle import noise_image
+
+IMAGES = [noise_image(211, 157), noise_image(60, 90, 1), noise_image(120, 40, 2)]
+ASK = dict(max_new_tokens=20, temperature=0, loop_guard=False)
+PAGE = ROOT / "examples/page.png"
+slow = pytest.mark.slow
+
+
+def assert_as_on_the_cpu(folder, images=IMAGES[:1], lanes=1, **options):
+    with (
+        Engine.load(folder, "cpu", lanes=lanes) as reference,
+        Engine.load(folder, "openvino", lanes=lanes) as engine,
+    ):
+        expected, results = (each.generate(images, **ASK | options) for each in (reference, engine))
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert (ours.stats.drafted, ours.stats.accepted) == (theirs.stats.drafted, theirs.stats.accepted)
+    return results
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("OAR_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def no_bf16(monkeypatch):
+    monkeypatch.setattr(library, "has_bf16", lambda: False)
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """Each model that is built, and so not found in the cache."""
+    models, build = [], Lowering.model
+    monkeypatch.setattr(Lowering, "model", lambda *given: models.append(build(*given)) or models[-1])
+    return models
+
+
+def test_every_operation_has_a_lowering():
+    assert set(operations.LOWERINGS) == {name for name, *_ in READERS.values()} - {"constant"}
+    assert set(operations.LOWERINGS) > set(OPERATIONS)
+    assert set(operations.POINTWISE) == {*UFUNCS, *ACTIVATIONS}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_each_pointwise_operation_gives_numpys_values(dtype):
+    rng = np.random.default_rng(0)
+    for kind, function in UFUNCS.items():
+        if dtype is np.int32 and kind in ("div", "exp", "log", "sqrt", "recip", "sin", "cos", "floor"):
+            continue
+        arrays = (rng.uniform(1, 9, (function.nin, 64)) * rng.choice([-1, 1], (function.nin, 64))).astype(
+            dtype
+        )
+        arrays = (
+            arrays > 0 if kind in ("and", "or", "not") else abs(arrays) if kind in ("log", "sqrt") else arrays
+        )
+        inputs = [op.parameter([64], array.dtype) for array in arrays]
+        model = ov.Model([operations.POINTWISE[kind](*inputs)], inputs)
+        ours = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(list(arrays))[0]
+        np.testing.assert_allclose(ours, function(*arrays), rtol=1e-5, atol=1e-6, err_msg=kind)
+
+
+def test_arrays_and_tensors_share_memory_in_every_type():
+    for name in library.TYPES:
+        array = np.ones((3, 4), library.DTYPES[name])
+        back = as_array(as_tensor(array))
+        assert (back.dtype, back.shape) == (array.dtype, array.shape) and np.shares_memory(back, array)
+
+
+@pytest.mark.parametrize(
+    ("name", "speculation"),
+    [
+        ("glm-ocr", "mtp"),
+        ("glm-ocr", "lookup"),
+        ("hunyuan-ocr", "dflash"),
+        ("hpd-parsing", "mtp"),
+        ("jina-ocr", "mtp"),
+    ],
+)
+def test_each_drafter_drafts_what_it_does_on_the_cpu(artifact, name, speculation):
+    (result,) = assert_as_on_the_cpu(artifact(name), speculation=speculation)
+    assert result.stats.drafted
+
+
+@pytest.mark.parametrize("name", ["glm-ocr", "xiaomi-ocr", "jina-ocr"])
+def test_a_batch_gives_the_cpus_tokens(artifact, name):
+    assert_as_on_the_cpu(artifact(name), IMAGES, 3, speculation="lookup", max_new_tokens=70)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("glm-ocr", dict(dtype="bf16")),
+        ("glm-ocr", dict(quantize="int8")),
+        pytest.param("glm-ocr", dict(quantize="int8", dtype="bf16"), marks=slow),
+        pytest.param("glm-ocr", dict(quantize="int8", dtype="fp16"), marks=slow),
+        pytest.param("glm-ocr", dict(quantize="fp8"), marks=slow),
+        pytest.param("jina-ocr", dict(dtype="bf16"), marks=slow),
+        pytest.param("xiaomi-ocr", dict(dtype="bf16"), marks=slow),
+        pytest.param("hunyuan-ocr", dict(dtype="bf16"), marks=slow),
+    ],
+    ids=str,
+)
+def test_narrow_weights_in_float32_give_the_cpus_tokens(artifact, name, flags, no_bf16):
+    drafter = {"hunyuan-ocr": "dflash", "xiaomi-ocr": "lookup"}.get(name, "mtp")
+    assert_as_on_the_cpu(artifact(name, **flags), speculation=drafter)
+    assert_as_on_the_cpu(artifact(name, **flags), IMAGES, 3, speculation="off")
+
+
+def test_another_requests_nan_in_the_pool_stays_unseen(artifact):
+    with Engine.load(artifact("glm-ocr"), "openvino") as engine:
+        expected = engine.generate(IMAGES[1], **ASK).token_ids
+        for name, array in engine._device._arrays.items():
+            if name.endswith((".keys", ".values")):
+                array[:] = np.nan
+        assert engine.generate(IMAGES[1], **ASK).token_ids == expected
+
+
+@pytest.mark.parametrize("name", ["glm-ocr", "jina-ocr"])
+def test_a_decode_step_is_one_call(artifact, name, monkeypatch):
+    calls, infer = [], ov.InferRequest.infer
+    monkeypatch.setattr(
+        ov.InferRequest, "infer", lambda *given, **named: calls.append(infer(*given, **named))
+    )
+    with Engine.load(artifact(name), "openvino") as engine:
+        engine.generate(prompt="Read", speculation="off", **ASK)
+        before = len(calls)
+        for program in ("decode", "verify_4", "verify", "lanes"):
+            engine._device.run(program)
+        assert len(calls) == before + 4
+
+
+@pytest.mark.parametrize("bf16", [True, False])
+def test_no_matrix_is_widened_or_held_by_two_models(artifact, bf16, home, lowered, monkeypatch):
+    if bf16 and not library.has_bf16():
+        pytest.skip("this processor has no bf16")
+    monkeypatch.setattr(library, "has_bf16", lambda: bf16)
+    with Engine.load(artifact("glm-ocr", dtype="bf16"), "openvino") as engine:
+        engine.generate(IMAGES, speculation="mtp", **ASK)
+        engine.generate(IMAGES[0], speculation="mtp", **ASK)
+        device = engine._device
+        packers = Counter(
+            name for model in device._groups for name in set().union(*(b[0].packed for b in model))
+        )
+        assert set(packers.values()) == (set() if bf16 else {1})
+        assert all(
+            array.dtype == library.DTYPES[engine.artifact.specs[name].dtype]
+            for name, array in device._arrays.items()
+            if name not in device.buffers
+        )
+        for runner in device._models.values():
+            for node in runner.model.get_runtime_model().get_ordered_ops():
+                if node.get_rt_info()["layerType"].astype(str) == "FullyConnected":
+                    assert node.get_input_element_type(1) == ov.Type.bf16
+    assert len(lowered) == len(device._groups)
+
+
+def read(folder, **keywords):
+    with Engine.load(folder, "openvino", **keywords) as engine:
+        return engine.generate(IMAGES[1], speculation="off", **ASK).logprobs
+
+
+def test_the_cache_is_used_holds_no_weights_and_is_rebuilt_when_damaged(artifact, home, no_bf16, lowered):
+    folder = artifact("glm-ocr", dtype="bf16")
+    expected, built = read(folder), len(lowered)
+    assert read(folder) == read(folder, threads=2) == expected and len(lowered) == built > 0
+    files = sorted(runtime_cache_folder().iterdir())
+    assert {entry.path: entry.description for entry in entries()} == dict.fromkeys(
+        files, "model for openvino"
+    )
+    with Engine.load(folder, "openvino") as engine:
+        packed = {name for model in engine._device._groups for branch in model for name in branch[0].packed}
+        starts = [engine.artifact.weights[name].map().tobytes()[-64:] for name in packed]
+    assert not [start for start in starts if any(start) for path in files if start in path.read_bytes()]
+
+    for damage in (
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:200] + b"?" + data[201:],
+        lambda _: b"",
+    ):
+        for path in files:
+            path.write_bytes(damage(path.read_bytes()))
+        lowered.clear()
+        assert read(folder) == expected and len(lowered) == built
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(artifact, tmp_path, monkeypatch, caplog):
+    expected = read(folder := artifact("glm-ocr"))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OAR_HOME", str(tmp_path / "file"))
+    assert read(folder) == expected and "Set OAR_HOME" in caplog.text
+
+
+def test_two_processes_fill_one_cache_at_once(artifact, home, lowered):
+    folder = artifact("glm-ocr")
+    command = [sys.executable, "-m", "oar_runtime", "ocr", f"--engine={folder}", "--device=openvino", PAGE]
+    command += ["--max-new-tokens=8", "--speculation=off"]
+    both = [subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) for _ in range(2)]
+    assert len({process.communicate()[0] for process in both}) == 1 and not any(
+        each.returncode for each in both
+    )
+    assert read(folder) and not lowered
+
+
+WATCHED = """
+import sys
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "os.fork"):
+        print("tried", event, file=sys.stderr)
+        raise OSError(event)
+
+sys.addaudithook(refuse)
+from oar_runtime import Engine
+
+with Engine.load(sys.argv[1], "openvino") as engine:
+    assert [page.error for page in engine.parse(sys.argv[2], max_new_tokens=4)] == [None]
+assert not [name for name in sys.modules if "telemetry" in name or "ovc" in name]
+"""
+
+
+def test_a_whole_parse_opens_no_connection_and_leaves_no_id_file(artifact, tmp_path):
+    """OpenVINO's telemetry keeps quiet where it sees a CI system's variables, so there are none."""
+    (home := tmp_path / "user").mkdir()
+    names = ("PYTHONPATH", "OAR_HOME", "PATH")
+    env = {name: environment()[name] for name in names} | {"HOME": str(home)}
+    command = [sys.executable, "-c", WATCHED, artifact("glm-ocr"), PAGE]
+    finished = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr, list(home.iterdir())) == (0, "", [])
+
+
+def test_auto_takes_it_when_installed_and_otherwise_says_once_how_to(artifact, monkeypatch, caplog):
+    def chosen():
+        with Engine.load(artifact("glm-ocr")) as engine:
+            return engine.device
+
+    devices._suggest_openvino.cache_clear()
+    assert chosen() == "openvino" and "oar-trt[cpu]" not in caplog.text
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    assert chosen() == chosen() == "cpu" and caplog.text.count("oar-trt[cpu]") == 1
+    monkeypatch.setitem(sys.modules, "oar_runtime.devices.openvino.device", None)
+    assert_one_error(
+        oar_run("ocr", "--engine", artifact("glm-ocr"), "--device=openvino", PAGE), "oar-trt[cpu]"
+    )
+
+
+def test_a_failure_in_openvino_is_a_device_error(artifact, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Exception from src/a.cpp:1:\nFailed to allocate 9 bytes of memory\n")
+
+    monkeypatch.setattr(ov.InferRequest, "infer", fail)
+    with pytest.raises(
+        DeviceError, match=r"vision program: Failed to allocate 9 bytes of memory\. .*--device cpu"
+    ):
+        read(artifact("glm-ocr"))
+
+
+def test_threads_reach_every_model_and_bad_ones_are_refused(artifact):
+    for threads in range(1, min(2, len(os.sched_getaffinity(0))) + 1):
+        with Engine.load(artifact("glm-ocr"), "openvino", threads=threads) as engine:
+            engine.generate(IMAGES[1], max_new_tokens=2)
+            models = [runner.model for runner in engine._device._models.values()]
+            assert {model.get_property("INFERENCE_NUM_THREADS") for model in models} == {threads}
+    for threads in (0, -1, 1.5, True, 10**6):
+        with pytest.raises(InputError, match="threads must be a whole number"):
+            Engine.load(artifact("glm-ocr"), "openvino", threads=threads)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 32),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "800000 100000"}, 4),
+        ("0::/seen/from/the/host", {"cpu.max": "200000 100000"}, 2),
+        (
+            "4:cpu,cpuacct:/a\n3:memory:/",
+            {"cpu/a/cpu.cfs_quota_us": "500000", "cpu/a/cpu.cfs_period_us": "100000"},
+            5,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 32),
+    ],
+)
+def test_the_default_threads_keep_to_the_cgroup(membership, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert default_threads(tmp_path) == expected
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert default_threads(tmp_path) == min(2, expected)
