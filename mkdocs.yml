@@ -43,6 +43,7 @@ nav:
       - server.md
       - ray.md
       - deployment.md
+      - cpu.md
       - quantization.md
       - performance.md
       - troubleshooting.md

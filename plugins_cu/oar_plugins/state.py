@@ -36,8 +36,8 @@ STATE = np.dtype(
         ("start", "<i4"),  # the row of the KV cache pool that slot 0 would have: slot i is in row start + i
         ("shared", "<i4"),  # but slots below this are another lane's,
         ("shared_start", "<i4"),  # which starts here
-        ("prompt", "<i4"),
-        ("count", "<i4"),
+        ("prompt", "<i4"),  # the prompt's length
+        ("count", "<i4"),  # the sequence's length, prompt included
         ("limit", "<i4"),  # the count at which to stop
         ("position_offset", "<i4"),  # rotary position minus index, for text after the last image
         ("drafts", "<i4"),  # unverified tokens, from history[count] on

@@ -1,7 +1,9 @@
 """Tensors and their operations. Each one adds TensorRT layers to the program's current network.
 
-A new operation is a method here. If its layer is new too, it needs a reader in trt/readback.py, a writer in
-trt/replay.py, and a NumPy form in the runtime's devices/cpu/operations.py.
+A new operation is a method here. A new layer also needs a reader in trt/readback.py and a writer in trt/replay.py.
+A new layer, or a new kind of one (such as an activation), needs an entry in the operations.py of both of the
+runtime's CPU devices, devices/cpu and devices/openvino. A decode step that uses it loses its fused steps until
+fusible.py, fusion.py and a fused kernel take it too.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Reads a network back out of TensorRT, so that the `cpu` device computes what TensorRT was given."""
+"""Reads a network back out of TensorRT, as data for the CPU devices to compute and for replay.py to rebuild."""
 
 from collections.abc import Callable
 from typing import Any
@@ -164,7 +164,9 @@ def read_back(segment: Segment) -> Network:
         if kind == "ATTENTION_INPUT":
             continue
         if kind not in READERS:
-            raise BuildError(f"The cpu device cannot compute a {kind} layer. Add it to readback.py.")
+            raise BuildError(
+                f"A {kind} layer cannot be read back. Add it to readback.py, replay.py and the CPU devices' operations.py."
+            )
         op, class_name, read = READERS[kind]
         layer.__class__ = getattr(trt, class_name)  # get_layer returns a bare ILayer
         if op == "attention":

@@ -63,9 +63,7 @@ def compare(
     if prompt.warnings:
         raise InputError(f"{prompt.warnings[0]} transformers would not. Compare on a smaller image.")
     (picture,), ids = prompt.pictures, prompt.ids.tolist()
-    if isinstance(
-        processor, GridProcessor
-    ):  # what a publisher's client does before transformers sees the image
+    if isinstance(processor, GridProcessor):  # as a publisher's client does, before transformers
         image = processor.prepared(image)
     other_areas = processor.limits_replace_size and reference.use_areas(processor.pixel_limits)
     if (their_ids := reference.prompt_ids(image, text, processor, picture.tokens)) is None:

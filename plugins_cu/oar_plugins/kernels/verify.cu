@@ -36,7 +36,8 @@ KERNEL(64) verify(
     if (!agreed || status != RUNNING) break;
   }
 
-  // Rollback. The draft's rows from the old pending token on came from its own guesses, right or wrong.
+  // KV cache rollback. The new count leaves out the target's rows of rejected drafts, and later steps overwrite them.
+  // The draft model's rows from the old pending token on came from its own guesses, right or wrong.
   state->draft_length = min(state->draft_length, state->count - 1);
   state->count = count;
   state->status = status;

@@ -34,7 +34,7 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._idle_parents: list[Sequence] = []  # done decoding, but their branches read their KV cache
         self._evicted: set[Sequence] = set()  # of those, the ones whose KV cache had to go
-        self._alone: Sequence | None = None  # whose state the batch-1 buffers hold
+        self._batch1_owner: Sequence | None = None  # whose state the batch-1 buffers hold
         self._batch_lanes: set[int] = set()  # lanes whose state on the device may say that it is running
         self._changed = threading.Condition()
         self._driven = self._closed = False
@@ -153,7 +153,7 @@ class Scheduler:
             return False
         index = min(set(range(self.device.lanes)) - {seq.lane.index for seq in self._running})
         with self._changed:
-            seq = self._alone = first
+            seq = self._batch1_owner = first
             self._waiting.remove(seq)
             self._running.append(seq)
             batch_size = min(len(self._running) + len(self._waiting), self.device.lanes)
@@ -176,21 +176,21 @@ class Scheduler:
         )
         started, steps = time.perf_counter(), seq.lane.steps
         with self._failing(seq):
-            if self._alone is not seq:
+            if self._batch1_owner is not seq:
                 seq.lane.upload(batched=False)
-                self._leave_draft_model(seq)
-                self._alone = seq
+                self._drop_unbatchable_drafters(seq)
+                self._batch1_owner = seq
             seq.round(controller)
             seq.append_tokens(Round(time.perf_counter() - started))
         self.steps += seq.lane.steps - steps
 
     def _round_batched(self) -> None:
-        seqs, started, self._alone = list(self._running), time.perf_counter(), None
+        seqs, started, self._batch1_owner = list(self._running), time.perf_counter(), None
         with self._failing(*seqs):
             for seq in (seq for seq in seqs if not seq.lane.batched):
                 self._batch_lanes.add(seq.lane.index)
                 seq.lane.upload(batched=True)
-                self._leave_draft_model(seq)
+                self._drop_unbatchable_drafters(seq)
             batch = {seq.lane.index: seq for seq in seqs}
             for index in self._batch_lanes - set(batch):  # so that the step passes by those who have left
                 self.device.write("lanes.state", np.array([Status.IDLE]), index * words(STATE))
@@ -203,7 +203,7 @@ class Scheduler:
                     seq.lane.commit_tokens(states[index])
                     seq.append_tokens(round)
 
-    def _leave_draft_model(self, seq: Sequence) -> None:
+    def _drop_unbatchable_drafters(self, seq: Sequence) -> None:
         if not all(drafter.batchable for drafter in seq.drafters):
             seq.choose_drafters(alone=False)
 
@@ -234,7 +234,7 @@ class Scheduler:
                     seqs for seqs in (self._running, self._waiting, self._idle_parents) if seq in seqs
                 ).remove(seq)
                 self._evicted.discard(seq)
-                self._alone = None if self._alone is seq else self._alone
+                self._batch1_owner = None if self._batch1_owner is seq else self._batch1_owner
             if ended:
                 self._changed.notify_all()
         return bool(ended)

@@ -47,7 +47,7 @@ class Gate:
             if scope["path"] not in _OPEN:
                 self._check_caller(Headers(scope=scope))
             if scope["method"] == "POST" and scope["path"] in WORK:
-                await self._admit(scope, receive, watched)
+                await self._accept(scope, receive, watched)
             else:
                 await self._app(scope, receive, watched)
         except asyncio.CancelledError:  # uvicorn's word that the time to drain is up
@@ -79,7 +79,7 @@ class Gate:
                 403, "This request is from another site or for another host. Allow such with --api-key."
             )
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _accept(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A request holds its place from before its body is read, so the queue bounds memory too."""
         self._service.require_health()
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))

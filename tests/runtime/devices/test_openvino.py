@@ -11,18 +11,22 @@ import pytest
 from oar_builder.artifact.engine_cache import entries
 from oar_builder.trt.readback import READERS
 from oar_runtime import DeviceError, Engine, InputError, devices
+from oar_runtime.artifact import Artifact
 from oar_runtime.devices.cores import default_threads
 from oar_runtime.devices.cpu.operations import ACTIVATIONS, OPERATIONS, UFUNCS
 from oar_runtime.devices.openvino import library, operations
 from oar_runtime.devices.openvino.library import as_array, as_tensor, core, op, ov
 from oar_runtime.devices.openvino.lowering import Lowering
 from oar_runtime.home import runtime_cache_folder
+from oar_runtime.recipe import find_recipe
 from tests.support.commands import ROOT, assert_one_error, environment, oar_run
+from tests.support.families import FAMILIES
 from tests.support.oracle import noise_image
 
 IMAGES = [noise_image(211, 157), noise_image(60, 90, 1), noise_image(120, 40, 2)]
 ASK = dict(max_new_tokens=20, temperature=0, loop_guard=False)
 PAGE = ROOT / "examples/page.png"
+ARCHITECTURES = [name for name, family in FAMILIES.items() if family.quick]
 slow = pytest.mark.slow
 
 
@@ -116,16 +120,16 @@ def test_a_batch_gives_the_cpus_tokens(artifact, name):
         pytest.param("glm-ocr", dict(quantize="int8", dtype="bf16"), marks=slow),
         pytest.param("glm-ocr", dict(quantize="int8", dtype="fp16"), marks=slow),
         pytest.param("glm-ocr", dict(quantize="fp8"), marks=slow),
-        pytest.param("jina-ocr", dict(dtype="bf16"), marks=slow),
-        pytest.param("xiaomi-ocr", dict(dtype="bf16"), marks=slow),
-        pytest.param("hunyuan-ocr", dict(dtype="bf16"), marks=slow),
+        *(pytest.param(name, dict(dtype="bf16"), marks=slow) for name in ARCHITECTURES if name != "glm-ocr"),
     ],
     ids=str,
 )
 def test_narrow_weights_in_float32_give_the_cpus_tokens(artifact, name, flags, no_bf16):
-    drafter = {"hunyuan-ocr": "dflash", "xiaomi-ocr": "lookup"}.get(name, "mtp")
-    assert_as_on_the_cpu(artifact(name, **flags), speculation=drafter)
-    assert_as_on_the_cpu(artifact(name, **flags), IMAGES, 3, speculation="off")
+    folder, options = artifact(name, **flags), FAMILIES[name].options
+    drafters = set(find_recipe(FAMILIES[name].recipe).speculation) & {"mtp", "dflash"}
+    for drafter in drafters if Artifact.open(folder).manifest.programs.get("draft") else ():
+        assert_as_on_the_cpu(folder, speculation=drafter, **options)
+    assert_as_on_the_cpu(folder, IMAGES, 3, speculation="off", **options)
 
 
 def test_another_requests_nan_in_the_pool_stays_unseen(artifact):

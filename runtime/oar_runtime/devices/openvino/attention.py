@@ -140,9 +140,8 @@ def _metadata(
     live, kv_heads, group = visible > 0, plugin.kv_heads, plugin.heads // plugin.kv_heads
     members = [np.flatnonzero(live & (lane == each)) for each in np.unique(lane[live])] or [np.zeros(1, int)]
     width = max(map(len, members))
-    length = (
-        -(-(max(visible.max(), slot.max() + 1) + 1) // KEY_BLOCK) * KEY_BLOCK
-    )  # the last is for unused rows
+    needed = max(visible.max(), slot.max() + 1) + 1  # unused rows put their keys in the last place
+    length = -(-needed // KEY_BLOCK) * KEY_BLOCK
 
     chosen, (sequence, order) = (
         np.empty((len(members), width), np.int32),

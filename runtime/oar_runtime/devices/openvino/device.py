@@ -33,10 +33,9 @@ class OpenVinoDevice(CpuDevice):
         self.dtype = "bf16" if self._bf16 else "fp32"
         self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {self.dtype}")
         self._config = {
-            "INFERENCE_PRECISION_HINT": "dynamic"
-            if self._bf16
-            else "f32",  # the first keeps each declared type
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            # With `dynamic`, each value keeps the type that it has on a GPU.
+            "INFERENCE_PRECISION_HINT": "dynamic" if self._bf16 else "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # 8-bit weights do not make the activations 8-bit
             "INFERENCE_NUM_THREADS": self.threads,
             "ENABLE_HYPER_THREADING": threads is not None,  # by default, at most one thread a physical core
             "ENABLE_CPU_PINNING": False,  # other processes may share these cores

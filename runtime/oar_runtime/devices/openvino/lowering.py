@@ -16,7 +16,7 @@ from ...artifact.network import Network, Node
 from ...artifact.program import POOLS, RunEngine, View
 from ..cpu.interpreter import widen
 from . import attention, experts
-from .library import TYPES, Value, cast, integers, op, ov, reshape
+from .library import TYPES, Value, cast, op, ov, reshape
 from .operations import LOWERINGS, matmul_in_place
 from .subgraphs import Branch, Subgraph, reads_and_writes
 
@@ -36,41 +36,36 @@ class Lowering:
     bf16: bool
 
     def model(self, branches: list[Branch]) -> Any:
-        """Its inputs and outputs are those of each branch in turn. The last input says which branch runs."""
+        """A model with the inputs and outputs of each branch in turn. Its last input says which branch runs."""
         parameters, results, selector = list[Value](), list[Value](), op.parameter([], TYPES["int32"])
         for number, branch in enumerate(branches):
-            inputs, outputs = self._branch(branch)
+            inputs, outputs = self._branch(branch[0], any_rows=len(branch) > 1)
             if is_gated(branches, number):
-                inputs, outputs = _conditional(
-                    op.equal(selector, cast(integers(number), TYPES["int32"])), inputs, outputs
-                )
+                chosen = op.equal(selector, op.constant(np.int32(number)))
+                inputs, outputs = _conditional(chosen, inputs, outputs)
             parameters, results = parameters + inputs, results + outputs
         return ov.Model([op.result(each) for each in results], [*parameters, selector])
 
     def _type(self, dtype: str) -> Any:
         return TYPES[computed_in(dtype, self.bf16)]
 
-    def _branch(self, branch: Branch) -> tuple[list[Value], list[Value]]:
-        subgraph, values = branch[0], dict[View, Value]()
-        parameters, new_rows = list[Value](), list[Value]()
-        for (
-            view
-        ) in subgraph.inputs:  # OpenVINO would allocate a parameter of fixed size, before it is given ours
-            dtype, (_, *shape) = self.artifact.specs[view.buffer]
-            kind = TYPES[dtype] if view.buffer in self.weights else self._type(dtype)
-            parameters.append(value := op.parameter(ov.PartialShape([-1, *shape]), kind))
-            is_fixed = view.buffer in self.weights or not (
-                len(branch) > 1 or (subgraph.attention and view.buffer.endswith(POOLS))
+    def _branch(self, subgraph: Subgraph, *, any_rows: bool) -> tuple[list[Value], list[Value]]:
+        """A subgraph's parameters and results. With attention, the last result is the new keys and values."""
+        parameters, values, new_rows = list[Value](), dict[View, Value](), list[Value]()
+        for view in subgraph.inputs:
+            is_weight, (dtype, (_, *shape)) = view.buffer in self.weights, self.artifact.specs[view.buffer]
+            # OpenVINO would allocate a parameter of fixed size before it is given ours, so a reshape fixes it.
+            value = op.parameter(
+                ov.PartialShape([-1, *shape]), TYPES[dtype] if is_weight else self._type(dtype)
             )
-            values[view] = (
-                reshape(value, view.rows, *shape) if is_fixed and isinstance(view.rows, int) else value
-            )
+            parameters.append(value)
+            if isinstance(view.rows, int) and not view.buffer.endswith(POOLS) and (is_weight or not any_rows):
+                value = reshape(value, view.rows, *shape)
+            values[view] = value
         if subgraph.attention:
             first: Any = subgraph.attention[0].plugin
-            metadata = attention.parameters(first, computed_in(first.dtype, self.bf16))
-            parameters += metadata
-            if len(branch) == 1:
-                metadata = attention.with_rows(metadata, first)
+            parameters += (metadata := attention.parameters(first, computed_in(first.dtype, self.bf16)))
+            metadata = metadata if any_rows else attention.with_rows(metadata, first)
         for step in subgraph.steps:
             reads, writes = reads_and_writes(step)
             operands = [values[view] if view in values else self.weights[view.buffer] for view in reads]
@@ -89,26 +84,15 @@ class Lowering:
         return parameters, outputs + ([op.concat(new_rows, 1)] if new_rows else [])
 
     def _network(self, step: RunEngine, inputs: list[Value], subgraph: Subgraph) -> list[Value]:
-        network = self.network(step.engine)
-        values, lookups = list(inputs), network.lookups()
+        network, values, in_place = self.network(step.engine), list(inputs), set()
+        lookups = network.lookups()
         for index, (node, view) in enumerate(zip(network.inputs, step.inputs, strict=True)):
-            kind = self._type(node["dtype"])
-            if view.buffer not in self.weights or view in subgraph.inputs or index in lookups:
-                continue
-            if view.buffer not in subgraph.packed:
-                values[index] = cast(
-                    op.constant(np.array(widen(self.artifact.weights[view.buffer].map()))), kind
+            if view.buffer in self.weights and view in subgraph.inputs:
+                in_place.add(index)
+            elif view.buffer in self.weights and index not in lookups:
+                values[index] = self._constant(
+                    view.buffer, self._type(node["dtype"]), view.buffer in subgraph.packed
                 )
-            elif inputs[index].get_element_type() != kind:
-                values[index] = op.convert(inputs[index], kind)
-                values[index].get_rt_info()["decompression_0"] = (
-                    ""  # widened as it is read, and not once for all
-                )
-        in_place = {
-            index
-            for index, view in enumerate(step.inputs)
-            if view.buffer in self.weights and view in subgraph.inputs
-        }
         for node in network.nodes[len(inputs) :]:
             operands = [values[source] for source in node["inputs"]]
             if node["op"] == "constant":
@@ -119,6 +103,14 @@ class Lowering:
                 value = LOWERINGS[node["op"]](node, *operands)
             values.append(cast(value, self._type(node["dtype"])))
         return [values[output] for output in network.outputs]
+
+    def _constant(self, name: str, kind: Any, is_matrix: bool) -> Value:
+        """A matrix stays in the file at its stored width. Any other weight is small, and is copied."""
+        if not is_matrix:
+            return cast(op.constant(np.array(widen(self.artifact.weights[name].map()))), kind)
+        if (value := cast(self.weights[name], kind)) is not self.weights[name]:
+            value.get_rt_info()["decompression_0"] = ""  # so the matmul widens it as it reads
+        return value
 
 
 def _has_few_rows(node: Node) -> bool:

@@ -128,9 +128,8 @@ class Partitioner:
         return subgraph
 
 
-Branch = list[
-    Subgraph
-]  # the first is lowered, and the others are the same computation at other numbers of rows
+# The first is lowered, and the others are the same computation at other numbers of rows.
+Branch = list[Subgraph]
 
 
 def group(subgraphs: list[Subgraph]) -> list[list[Branch]]:
