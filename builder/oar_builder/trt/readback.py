@@ -165,7 +165,7 @@ def read_back(segment: Segment) -> Network:
             continue
         if kind not in READERS:
             raise BuildError(
-                f"A {kind} layer cannot be read back. Add it to readback.py, replay.py and the CPU devices' operations.py."
+                f"A {kind} layer cannot be read back. Add it to readback.py, replay.py and each operations.py."
             )
         op, class_name, read = READERS[kind]
         layer.__class__ = getattr(trt, class_name)  # get_layer returns a bare ILayer
