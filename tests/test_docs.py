@@ -62,7 +62,8 @@ def test_every_flag_in_a_command_belongs_to_that_command():
 
 def test_install_hints_name_an_extra_and_need_no_checkout():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    hints = {hint for _, hint in mentions(r"pip install '?(\S*\[\w+\])")}
+    """The first install, from a clone, is the exception: it goes on to `&& oar-run`."""
+    hints = {hint for _, hint in mentions(r"pip install '?(\S*\[\w+\])(?!' && oar-run)")}
     assert hints <= {f"{project['name']}[{extra}]" for extra in project["optional-dependencies"]}
 
 

@@ -149,7 +149,7 @@ def test_a_draws_confidence_is_the_chance_that_it_had(on_cpu, folder):
 
 def test_a_row_that_draws_the_mask_draws_again(on_cpu):
     """Every draw is sure enough and all tokens are about as likely, so only a drawn mask takes a second pass."""
-    on_cpu._processor.stop_tokens = []
+    on_cpu.processor.stop_tokens = []
     options = dict(max_new_tokens=12 * BLOCK, temperature=100, confidence_threshold=0, seed=2)
     result = on_cpu.generate(prompt="a", **options)
     assert 12 < result.stats.target_passes < 18 and MASK not in result.token_ids

@@ -166,7 +166,7 @@ def test_an_engine_that_is_dropped_frees_the_gpu(folder, cuda):
 
 def test_auto_says_why_it_uses_the_cpu(folder, caplog):
     with Engine.load(folder) as engine:
-        assert engine.device == "cpu"
+        assert engine.device == "openvino"
     assert "Running on the CPU" in caplog.text and "CUDA_ERROR_NO_DEVICE" in caplog.text
     with pytest.raises(DeviceError, match="--device cpu"):
         Engine.load(folder, "cuda")

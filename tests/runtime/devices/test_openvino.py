@@ -164,6 +164,7 @@ def test_no_matrix_is_widened_or_held_by_two_models(artifact, bf16, home, lowere
         engine.generate(IMAGES, speculation="mtp", **ASK)
         engine.generate(IMAGES[0], speculation="mtp", **ASK)
         device = engine._device
+        loaded = len(device._models)
         packers = Counter(
             name for model in device._groups for name in set().union(*(b[0].packed for b in model))
         )
@@ -177,7 +178,7 @@ def test_no_matrix_is_widened_or_held_by_two_models(artifact, bf16, home, lowere
             for node in runner.model.get_runtime_model().get_ordered_ops():
                 if node.get_rt_info()["layerType"].astype(str) == "FullyConnected":
                     assert node.get_input_element_type(1) == ov.Type.bf16
-    assert len(lowered) == len(device._groups)
+    assert len(lowered) == loaded > 1
 
 
 def read(folder, **keywords):
