@@ -8,10 +8,10 @@ from .errors import ArtifactError, DeviceError, InputError, OarError
 
 if TYPE_CHECKING:
     from .corpus.batch import BatchParser
+    from .decoding.stream import TextStream
     from .documents import Block, Detector, Page, Region
     from .engine import Engine
     from .result import Result, Spot
-    from .stream import TextStream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,7 +34,7 @@ _MODULES = {
     "Engine": "engine",
     "Result": "result",
     "Spot": "result",
-    "TextStream": "stream",
+    "TextStream": "decoding.stream",
 }
 
 

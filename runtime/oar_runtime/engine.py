@@ -16,6 +16,7 @@ from .decoding.scheduler import Scheduler
 from .decoding.sequence import OnToken
 from .decoding.speculation.hint import MAX_HINT
 from .decoding.strategies import sequence_type
+from .decoding.stream import TextStream
 from .decoding.tracing import Trace, trace
 from .detectors import Detectors, Thresholds
 from .devices import open_device
@@ -28,7 +29,6 @@ from .options import GenerationOptions, Options, RequestOptions
 from .processor import Processor
 from .recipe import Recipe, installed_recipe
 from .result import Result
-from .stream import TextStream
 
 Cancel = threading.Event | Iterable[threading.Event | None] | None
 

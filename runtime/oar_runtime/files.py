@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 @contextmanager
-def write_atomically(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
+def open_atomically(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
     """Opens a temporary file, which replaces `path` if the block ends without an error.
 
     For a `sole_writer`, such as the holder of a lock, its name is fixed, so a rerun clears what a crash left.
@@ -25,3 +25,8 @@ def write_atomically(path: Path, *, sole_writer: bool = False) -> Iterator[Binar
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with open_atomically(path) as file:
+        file.write(data)

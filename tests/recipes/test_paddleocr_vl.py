@@ -20,9 +20,9 @@ from oar_recipes.paddleocr_vl.network import load
 from oar_recipes.paddleocr_vl.processor import FirstProcessor, PaddleOcrProcessor
 from oar_runtime import Engine, InputError, Spot
 from oar_runtime.cli.ocr import ocr
+from oar_runtime.decoding.stream import Detokenizer
 from oar_runtime.processor.patches import table_corners
 from oar_runtime.result import Result
-from oar_runtime.stream import Detokenizer
 from tests.support.documents import Boxes
 from tests.support.oracle import assert_close, forced_trace, noise_image, reference_model, reference_trace
 from tests.support.paddleocr_vl import (

@@ -10,7 +10,7 @@ from filelock import FileLock
 from oar_runtime.artifact import MANIFEST, Artifact
 from oar_runtime.artifact.pack import reading
 from oar_runtime.errors import ArtifactError, InputError
-from oar_runtime.files import write_atomically
+from oar_runtime.files import open_atomically
 from oar_runtime.home import beside
 
 from .publish import disk_errors
@@ -28,7 +28,7 @@ def write_pack(artifact: Artifact, file: Path, *, compress: bool = False, force:
         file.parent.mkdir(parents=True, exist_ok=True)
         with (
             FileLock(beside(file, "lock")),
-            write_atomically(file, sole_writer=True) as stream,
+            open_atomically(file, sole_writer=True) as stream,
             tarfile.open(fileobj=stream, mode=mode) as archive,
         ):
             for name in (MANIFEST, *sorted(artifact.manifest.files)):

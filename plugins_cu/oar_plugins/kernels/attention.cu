@@ -60,7 +60,7 @@ struct Merged {
   }
 };
 
-KERNEL(THREADS) attention(
+KERNEL(THREADS, 1) attention(
     const T* __restrict__ qkv,          // [rows, HEADS + 2 KV_HEADS, HEAD_DIM]
     const Row* __restrict__ rows,       // [rows]
 #if UNROTATED < HEAD_DIM

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from PIL import Image
 
 from oar_runtime.errors import OarError
-from oar_runtime.files import write_atomically
+from oar_runtime.files import open_atomically
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes an output file atomically."""
-    with writing(path), write_atomically(path, sole_writer=True) as file:
+    with writing(path), open_atomically(path, sole_writer=True) as file:
         yield file
 
 

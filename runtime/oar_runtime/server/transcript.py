@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from ..stream import Detokenizer
+from ..decoding.stream import Detokenizer
 from .chat_request import ChatRequest
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.

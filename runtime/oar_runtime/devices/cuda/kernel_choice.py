@@ -109,7 +109,6 @@ def _recall(choice_file: Path) -> Kernels | None:
 
 def _remember(choice_file: Path, choice: Kernels) -> None:
     try:
-        with write_atomically(choice_file) as file:
-            file.write(json.dumps(choice._asdict()).encode())
+        write_atomically(choice_file, json.dumps(choice._asdict()).encode())
     except OSError as error:
         log.warning("The choice of kernels was not kept (%s). Set OAR_HOME to a writable folder.", error)

@@ -137,8 +137,7 @@ class Plans:
             return
         if (data := bytes(blob)) != self._cached:
             try:
-                with write_atomically(self.cache_file) as file:
-                    file.write(data)
+                write_atomically(self.cache_file, data)
                 self._cached = data
             except OSError as error:
                 log.warning("Compiled kernels were not kept (%s). Set OAR_HOME to a writable folder.", error)

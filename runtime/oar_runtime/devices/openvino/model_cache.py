@@ -42,8 +42,7 @@ def compiled(artifact: Artifact, number: int, lower: Callable[[], Any], config: 
             return core().import_model(stored[:-32], "CPU", importing)
     data = core().compile_model(lower(), "CPU", config).export_model().getvalue()
     try:
-        with write_atomically(path) as file:
-            file.write(data + hashlib.sha256(data).digest())
+        write_atomically(path, data + hashlib.sha256(data).digest())
     except OSError as error:
         log.warning(
             "Cannot write %s (%s), so each start compiles again. Set OAR_HOME.", path.parent, error.strerror

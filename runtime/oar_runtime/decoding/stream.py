@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from .processor.byte_tokens import ByteMender
-from .result import Result
+from ..processor.byte_tokens import ByteMender
+from ..result import Result
 
 
 class Detokenizer:
