@@ -107,17 +107,21 @@ def test_the_loop_guard_stops_the_real_loop(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bf16", [True, False])
-def test_openvino_gives_the_stored_markdown(folder, bf16, monkeypatch):
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8 vision"])
+@pytest.mark.parametrize("name", PAGES)
+def test_openvino_gives_the_stored_markdown(folder, name, precision, monkeypatch):
     """In float32 it gives the very ids. In bf16 a box's corner may move, and with it `strip`'s loop."""
-    if bf16 and not library.has_bf16():
+    if precision == "fp32":
+        monkeypatch.setattr(library, "has_bf16", lambda: False)
+    elif precision == "bf16" and not library.has_bf16():
         pytest.skip("this processor has no bf16")
-    monkeypatch.setattr(library, "has_bf16", lambda: bf16)
-    with Engine.load(folder, "openvino") as engine:
-        for name, page in PAGES.items():
-            result = read(engine, name)
-            assert markdown(result.raw_text) == markdown(page["text"].removesuffix("<|end_of_text|>")), name
-            assert bf16 or result.token_ids == page["token_ids"], name
+    with Engine.load(folder, "openvino", int8_vision=precision == "int8 vision") as engine:
+        result = read(engine, name)
+    same = markdown(result.raw_text) == markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
+    if not same and name == "two_pages.page2" and precision != "fp32":
+        pytest.xfail("in float32 two tokens of this page have 49% and 48%, and rounding picks the other")
+    assert same
+    assert precision != "fp32" or result.token_ids == PAGES[name]["token_ids"]
 
 
 def test_the_readmes_first_example(folder):

@@ -153,7 +153,7 @@ def _openvino(absent: Status) -> Finding:
     try:
         from ..devices.openvino.library import has_bf16, ov
     except ImportError as error:
-        remedy = f"Run {install_command('cpu')}, for a CPU device that is several times as fast."
+        remedy = f"Run {install_command('cpu')}, for a faster CPU device."
         return Finding("openvino", absent, f"cannot be imported ({error})", remedy)
     dtype = "bf16" if has_bf16() else "float32"
     return Finding("openvino", "ok", f"{ov.__version__}, in {dtype} on up to {default_threads()} threads")

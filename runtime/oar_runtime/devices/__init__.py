@@ -36,7 +36,7 @@ def best_cpu_device() -> str:
 
 @functools.cache
 def _suggest_openvino() -> None:
-    log.warning("For a CPU device that is several times as fast, run %s.", install_command("cpu"))
+    log.warning("For a faster CPU device, run %s.", install_command("cpu"))
 
 
 def open_device(
@@ -48,6 +48,7 @@ def open_device(
     lanes: int | None = 1,
     kernels: str = "auto",
     threads: int | None = None,
+    int8_vision: bool = False,
 ) -> Device:
     """Loads an artifact on the named device.
 
@@ -63,6 +64,10 @@ def open_device(
         raise InputError("The fused kernels run only on a GPU. Use --device cuda, or leave --kernels out.")
     if rounding and name != "cpu":
         raise InputError("Rounding is a mode of the cpu device. Add --device cpu, or leave rounding off.")
+    if int8_vision and name != "openvino":
+        raise InputError(
+            "The int8 vision tower runs only in OpenVINO. Add --device openvino, or leave it off."
+        )
     if name not in CPU_DEVICES:
         try:
             return CudaDevice(
@@ -81,4 +86,4 @@ def open_device(
         raise DeviceError(
             f"OpenVINO cannot be imported ({error}). Run {install_command('cpu')}, or use --device cpu."
         ) from error
-    return OpenVinoDevice(artifact, lanes=lanes, threads=threads)
+    return OpenVinoDevice(artifact, lanes=lanes, threads=threads, int8_vision=int8_vision)

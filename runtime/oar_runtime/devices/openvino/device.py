@@ -27,11 +27,19 @@ class OpenVinoDevice(CpuDevice):
 
     name = "openvino"
 
-    def __init__(self, artifact: Artifact, *, lanes: int | None = 1, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        *,
+        lanes: int | None = 1,
+        threads: int | None = None,
+        int8_vision: bool = False,
+    ) -> None:
         self._bf16 = artifact.manifest.dtype == "bf16" and library.has_bf16()
         super().__init__(artifact, lanes=lanes, threads=threads or default_threads())
         self.dtype = "bf16" if self._bf16 else "fp32"
-        self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {self.dtype}")
+        types = self.dtype + " with an int8 vision tower" * int8_vision
+        self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {types}")
         self._config = {
             # With `dynamic`, each value keeps the type that it has on a GPU.
             "INFERENCE_PRECISION_HINT": "dynamic" if self._bf16 else "f32",
@@ -40,7 +48,7 @@ class OpenVinoDevice(CpuDevice):
             "ENABLE_HYPER_THREADING": threads is not None,  # by default, at most one thread a physical core
             "ENABLE_CPU_PINNING": False,  # other processes may share these cores
         }
-        self._partitioner = Partitioner(artifact, {self.dtype, "fp32"})
+        self._partitioner = Partitioner(artifact, {self.dtype, "fp32"}, int8_vision=int8_vision)
         self._parts = {
             name: list(self._partitioner.partition(name)) for name in self.programs if name != SELF_TEST
         }
@@ -92,10 +100,11 @@ class OpenVinoDevice(CpuDevice):
             return lowering.model(branches)
 
         if number not in self._models:
-            model = model_cache.compiled(self.artifact, number, lower, self._config)
+            quantized = any(branch[0].quantized for branch in branches)
+            model = model_cache.compiled(self.artifact, number, lower, self._config, quantized=quantized)
             inputs = enumerate(branches[0][0].inputs)
             own = {i: self._view(view, {}) for i, view in inputs if self.artifact.is_whole_weight(view)}
             self._models[number] = ModelRunner(model, branches, own)
-            if any(branch[0].packed for branch in branches):
+            if quantized or any(branch[0].packed for branch in branches):
                 weights.release_pages(self.artifact)
         return self._models[number]
