@@ -120,8 +120,17 @@ def test_a_quantised_draft_changes_no_token(artifact, name, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_16_bit_arithmetic_over_8_bit_weights(artifact, device, dtype):
-    ours = logits(artifact("glm-ocr", quantize="int8", dtype=dtype), device, rounding=device == "cpu")
+    options = {"cpu": {"rounding": True}, "cuda": {"kernels": "tensorrt"}}.get(device, {})
+    ours = logits(artifact("glm-ocr", quantize="int8", dtype=dtype), device, **options)
     assert_close(ours, logits(artifact("glm-ocr", quantize="int8"), "cpu"), 4e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_fused_steps_arithmetic_over_8_bit_weights(artifact, cuda, dtype):
+    """Against the same artifact in float32. A float32 build rounds no scale, and so chooses other codes."""
+    folder = artifact("glm-ocr", quantize="int8", dtype=dtype)
+    assert_close(logits(folder, "cuda", kernels="fused"), logits(folder, "cpu"), 4e-2)
 
 
 def test_the_cpu_device_widens_each_weight_once(artifact, monkeypatch):
