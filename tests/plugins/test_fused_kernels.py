@@ -88,9 +88,15 @@ def test_the_shims_instructions_follow_cutes_fragment_layouts():
 
 @pytest.mark.parametrize("count", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_seeded_layers_match_the_twin(gpu, count):
+    """A normed value that lies halfway between two 16-bit ones may round either way, which a later sum exposes.
+
+    So the twin also runs with the norm's scale moved by half a millionth each way.
+    """
     rng = np.random.default_rng(count)
     for _ in range(count):
-        fused_cases.random_matmul_case(rng).check(gpu)
+        case = fused_cases.random_matmul_case(rng)
+        nudges = (-1e-6, 1e-6) if case.plugin.post_normed else ()
+        case.check(gpu, alike=[replace(case.plugin, epsilon=case.plugin.epsilon + each) for each in nudges])
 
 
 @pytest.mark.parametrize("name", ["a padded head, int8", "LayerNorm, bias and GELU", "sandwich norm, SwiGLU"])

@@ -123,16 +123,38 @@ class Pair:
             regions = self.processor.detect(opened, image, thresholds or {})
             return regions, [opened.read(name) for name in ("scores", "boxes", "votes")]
 
-    def theirs(self, image, least):
+    def theirs(self, image, least, swapped=()):
+        """`swapped` are the ranks of the queries that change places with the next."""
+
+        def topk(*arguments, real=torch.topk, **keywords):
+            values, indices = real(*arguments, **keywords)
+            for rank in swapped:
+                indices[:, [rank, rank + 1]] = indices[:, [rank + 1, rank]]
+            return values, indices
+
         self.model.config.class_thresholds = list(map(float, least))
         # V2 moves its kept boxes forward with a sort that leaves their order to the platform.
-        with torch.no_grad(), mock.patch("torch.argsort", functools.partial(torch.argsort, stable=True)):
+        stable = functools.partial(torch.argsort, stable=True)
+        with torch.no_grad(), mock.patch.multiple(torch, argsort=stable, topk=topk):
             return self.model(torch_resize(image, self.size) / 255)
+
+    def theirs_with_our_ties(self, image, least, scores):
+        """Queries whose encoder scores are equal to within float32's error may be ranked either way."""
+
+        def misses(outputs):
+            return int((np.abs(scores - outputs.logits[0].sigmoid().numpy()) > 5e-5).sum())
+
+        best, swapped = self.theirs(image, least), []
+        ranked = best.enc_outputs_class[0].amax(-1).topk(len(scores)).values.numpy()
+        for rank in np.flatnonzero(-np.diff(ranked) < 1e-5).tolist():
+            if misses(best) and misses(other := self.theirs(image, least, [*swapped, rank])) < misses(best):
+                best, swapped = other, [*swapped, rank]
+        return best
 
     def compare_queries(self, image, thresholds=None, device="cpu"):
         regions, (scores, boxes, votes) = self.ours(image, thresholds, device)
         least = [(thresholds or {}).get(*pair) for pair in zip(LABELS, DEFAULTS[self.version], strict=True)]
-        outputs = self.theirs(image, least)
+        outputs = self.theirs_with_our_ties(image, least, scores)
         np.testing.assert_allclose(scores, outputs.logits[0].sigmoid(), atol=5e-5)
         np.testing.assert_allclose(boxes, corners(outputs), atol=1e-5)
         first = outputs.order_logits[0].sigmoid().numpy()

@@ -184,12 +184,13 @@ def test_overflow_in_fp16_is_an_error_that_advises_bf16(artifact, device):
         return random_tensor(name, shape) * (40000 if "0.post_mlp_layernorm" in name else 1)
 
     folder = artifact("overflowing", lambda folder: write_glm(folder, tensor=tensor), dtype="fp16")
-    with Engine.load(folder, device, rounding=device == "cpu") as engine:
-        with pytest.raises(DeviceError, match=r"not finite.*fp16.*--dtype bf16"):
-            engine.generate(IMAGE)
-        with pytest.raises(DeviceError, match="not finite"):
-            list(engine.stream(IMAGE))
-    with Engine.load(folder, "cpu") as engine:
+    if device != "openvino":  # which computes an fp16 artifact in float32
+        with Engine.load(folder, device, rounding=device == "cpu") as engine:
+            with pytest.raises(DeviceError, match=r"not finite.*fp16.*--dtype bf16"):
+                engine.generate(IMAGE)
+            with pytest.raises(DeviceError, match="not finite"):
+                list(engine.stream(IMAGE))
+    with Engine.load(folder, "cpu" if device == "cuda" else device) as engine:
         assert np.isfinite(engine.generate(IMAGE, max_new_tokens=4).logprobs).all()
 
 

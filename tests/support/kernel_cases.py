@@ -59,11 +59,16 @@ class Case:
         assert all(np.array_equal(runs[0][name], runs[1][name]) for name in inputs), "two runs differ"
         return {name: runs[0][name].view(array.dtype).reshape(array.shape) for name, array in inputs.items()}
 
-    def check(self, gpu, source=None):
-        ours, expected = self.on(gpu, source), self.by_twin()
+    def check(self, gpu, source=None, alike=()):
+        """`alike` are plugins whose twins are as right. Each element is held to the nearest."""
+        ours = self.on(gpu, source)
+        twins = [Case(plugin, self.arrays).by_twin() for plugin in (self.plugin, *alike)]
         for param in self.plugin.params:
             if param.name in ours:
-                got, wanted = ours[param.name].astype(np.float64), expected[param.name].astype(np.float64)
+                got = ours[param.name].astype(np.float64)
+                wanted, *others = (twin[param.name].astype(np.float64) for twin in twins)
+                for other in others:
+                    wanted = np.where(np.abs(other - got) < np.abs(wanted - got), other, wanted)
                 tolerance = TOLERANCE.get(param.dtype, 0)
                 np.testing.assert_allclose(
                     got, wanted, tolerance, tolerance / 4, err_msg=f"{self.plugin}: {param.name}"

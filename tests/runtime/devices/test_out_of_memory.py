@@ -77,7 +77,8 @@ def test_while_loading(folder, cuda, caplog, every, for_good):
                 cuda.starved = ()
                 assert read(engine).token_ids == expected
         assert not cuda.leaks() and not cuda.faults, requests[index]
-    assert outcomes == {"error", "warning"}
+    # Vision and prefill are warmed up after the last capture, so no load outlives a lasting shortage.
+    assert outcomes == ({"error"} if for_good else {"error", "warning"})
 
 
 @every
