@@ -18,8 +18,8 @@ def test_the_fixture_has_every_published_tensor():
 def test_the_flagship_at_its_published_size():
     """The build's time is left to the tool: only what can be counted is asserted here."""
     finished = python(ROOT / "tools" / "full_size.py", "glm-ocr")
-    name, _, peak, launches, weights, _ = finished.stdout.splitlines()[-1].split("|")[1:7]
-    assert (name.strip(), launches.strip(), weights.strip()) == ("GLM-OCR", "136 of 160", "1,164 MB")
+    name, _, peak, *counts, _ = (cell.strip() for cell in finished.stdout.splitlines()[-1].split("|")[1:8])
+    assert (name, *counts) == ("GLM-OCR", "136 of 160", "88", "1,164 MB")
     assert float(peak.split()[0]) <= 4
 
 

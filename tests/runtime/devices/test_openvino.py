@@ -143,9 +143,9 @@ def test_another_requests_nan_in_the_pool_stays_unseen(artifact):
 
 @pytest.mark.parametrize("name", ["glm-ocr", "jina-ocr"])
 def test_a_decode_step_is_one_call(artifact, name, monkeypatch):
-    calls, infer = [], ov.InferRequest.infer
+    calls, infer = [], ov.InferRequest.start_async
     monkeypatch.setattr(
-        ov.InferRequest, "infer", lambda *given, **named: calls.append(infer(*given, **named))
+        ov.InferRequest, "start_async", lambda *given, **named: calls.append(infer(*given, **named))
     )
     with Engine.load(artifact(name), "openvino") as engine:
         engine.generate(prompt="Read", speculation="off", **ASK)
@@ -216,7 +216,11 @@ def integer_matmuls(compiled):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("glm-ocr", "bf16"), *(pytest.param(name, "fp32", marks=slow) for name in ARCHITECTURES)],
+    [
+        pytest.param(name, dtype, marks=() if (name, dtype) == ("glm-ocr", "bf16") else slow)
+        for name in ARCHITECTURES
+        for dtype in ("bf16", "fp32")
+    ],
 )
 def test_the_int8_tower_gives_nearly_the_same_image_rows(artifact, name, dtype):
     def image_rows(**keywords):
@@ -332,11 +336,28 @@ def test_a_failure_in_openvino_is_a_device_error(artifact, monkeypatch):
     def fail(*_, **__):
         raise RuntimeError("Exception from src/a.cpp:1:\nFailed to allocate 9 bytes of memory\n")
 
-    monkeypatch.setattr(ov.InferRequest, "infer", fail)
+    monkeypatch.setattr(ov.InferRequest, "wait", fail)
     with pytest.raises(
         DeviceError, match=r"vision program: Failed to allocate 9 bytes of memory\. .*--device cpu"
     ):
         read(artifact("glm-ocr"))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_error_inside_a_model_is_raised_and_the_request_lives_on(threads):
+    x, y = (op.parameter([-1], np.float32) for _ in range(2))
+    model = core().compile_model(ov.Model([op.add(x, y)], [x, y]), "CPU", {"INFERENCE_NUM_THREADS": threads})
+    request = model.create_infer_request()
+
+    def add(*sizes):
+        request.set_input_tensors({i: as_tensor(np.ones(size, np.float32)) for i, size in enumerate(sizes)})
+        library.infer(request)
+        return as_array(request.get_output_tensor(0)).tolist()
+
+    assert add(2, 2) == [2, 2]
+    with pytest.raises(RuntimeError):
+        add(3, 4)
+    assert add(3, 3) == [2, 2, 2]
 
 
 def test_threads_reach_every_model_and_bad_ones_are_refused(artifact):

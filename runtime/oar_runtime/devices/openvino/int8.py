@@ -8,11 +8,20 @@ from .library import TYPES, Value, cast, core, floats, integers, op, ov
 
 LARGEST = 127
 TINY = 1e-12  # so that a row of zeros has a scale
+SCALING = ("elementwise", "normalization")  # the operations that may multiply by a constant
 
 
 def matmul(x: Value, weight: np.ndarray) -> Value:
     """[..., in] by [out, in], in the form that OpenVINO turns into an integer matmul."""
     return _matmul(x, weight, LARGEST // 2 if _saturates() else LARGEST)
+
+
+def kept_in_place(x: Value) -> Value:
+    """The same values, behind an operation that OpenVINO's 8-bit passes do not look through.
+
+    In 2026.5 they take any product with a constant for a dequantisation, and move it past reshapes and gathers wrongly.
+    """
+    return op.maximum(cast(floats(-3e38), x.get_element_type()), x)
 
 
 def _matmul(x: Value, weight: np.ndarray, largest_weight: int) -> Value:

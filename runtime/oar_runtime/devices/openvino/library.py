@@ -39,6 +39,12 @@ def has_bf16() -> bool:
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
+def infer(request: Any) -> None:
+    """Runs a request. On one thread, OpenVINO 2026.5's own `infer` hides any error and leaves the last outputs."""
+    request.start_async()
+    request.wait()
+
+
 def as_tensor(array: np.ndarray) -> Any:
     """A tensor that shares a contiguous array's memory, and keeps it alive."""
     kind, shape = _BY_NUMPY[array.dtype], ov.Shape(array.shape)

@@ -105,6 +105,8 @@ class Lowering:
                 value = matmul_in_place(*operands)
             else:
                 value = LOWERINGS[node["op"]](node, *operands)
+            if subgraph.quantized and node["op"] in int8.SCALING and node["dtype"] in FLOATS:
+                value = int8.kept_in_place(value)
             values.append(cast(value, self._type(node["dtype"])))
         return [values[output] for output in network.outputs]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...artifact.program import POOLS, View
 from . import attention
-from .library import as_array, as_tensor, ov
+from .library import as_array, as_tensor, infer, ov
 from .lowering import is_gated
 from .subgraphs import Branch, Subgraph
 
@@ -49,7 +49,7 @@ class ModelRunner:
                 self._bound = token, span
             for index, array in enumerate(metadata, self._first_input[number] + len(inputs)):
                 self.request.set_input_tensor(index, as_tensor(array))
-            self.request.infer(share_outputs=True)
+            infer(self.request)
             for index, array in outputs:
                 array[:] = as_array(self.request.get_output_tensor(index))
             if step:

@@ -93,7 +93,11 @@ class Partitioner:
             and node["transpose"] == [False, True]
             and node["inputs"][1] < len(step.inputs)
         ]
-        weights = [view for view in operands if self.artifact.is_whole_weight(view)]
+        weights = [
+            view
+            for view in operands
+            if self.artifact.is_whole_weight(view) and len(self.artifact.specs[view.buffer].shape) == 2
+        ]
         return set(weights) - {*weights[:1], *weights[-1:]}
 
     def _id(self, *description: Hashable) -> int:
