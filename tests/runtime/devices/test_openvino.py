@@ -1,9 +1,11 @@
 """The `openvino` device against the `cpu` device. tests/recipes/test_families.py holds it to transformers."""
 
+import mmap
 import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -241,6 +243,17 @@ def test_the_int8_tower_is_refused_on_other_devices(artifact):
     command = "ocr", "--engine", artifact("glm-ocr"), "--int8-vision", "--max-new-tokens=2", PAGE
     assert_one_error(oar_run(*command, "--device=cpu"), "--device openvino")
     assert oar_run(*command, "--device=openvino").exit_code == 0
+
+
+@slow
+def test_memory_levels_off_over_pages_of_different_sizes(artifact):
+    rng, resident = np.random.default_rng(0), []
+    folder = artifact("glm-ocr", dtype="bf16", max_image_tokens=1024, max_context=2048)
+    with Engine.load(folder, "openvino") as engine:
+        for seed in range(200):
+            engine.generate(noise_image(*rng.integers(100, 900, 2).tolist(), seed), max_new_tokens=4)
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+    assert max(resident[150:]) - max(resident[:125]) < 60e6
 
 
 def read(folder, **keywords):

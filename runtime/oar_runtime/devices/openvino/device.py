@@ -47,6 +47,7 @@ class OpenVinoDevice(CpuDevice):
             "INFERENCE_NUM_THREADS": self.threads,
             "ENABLE_HYPER_THREADING": threads is not None,  # by default, at most one thread a physical core
             "ENABLE_CPU_PINNING": False,  # other processes may share these cores
+            "CPU_RUNTIME_CACHE_CAPACITY": 64,  # by default it keeps megabytes of code for every image size
         }
         self._partitioner = Partitioner(artifact, {self.dtype, "fp32"}, int8_vision=int8_vision)
         self._parts = {
