@@ -116,7 +116,8 @@ def test_openvino_gives_the_stored_markdown(folder, name, precision, monkeypatch
     elif precision == "bf16" and not library.has_bf16():
         pytest.skip("this processor has no bf16")
     with Engine.load(folder, "openvino", int8_vision=precision == "int8 vision") as engine:
-        result = read(engine, name)
+        # `auto` drafts by the clock, and in bf16 a step's number of rows changes its rounding.
+        result = read(engine, name, speculation="auto" if precision == "fp32" else "off")
     same = markdown(result.raw_text) == markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
     if not same and name == "two_pages.page2" and precision != "fp32":
         pytest.xfail("in float32 two tokens of this page have 49% and 48%, and rounding picks the other")
