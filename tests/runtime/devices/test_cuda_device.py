@@ -170,7 +170,7 @@ def test_auto_says_why_it_uses_the_cpu(folder, caplog):
     assert "Running on the CPU" in caplog.text and "CUDA_ERROR_NO_DEVICE" in caplog.text
     with pytest.raises(DeviceError, match="--device cpu"):
         Engine.load(folder, "cuda")
-    with pytest.raises(InputError, match="auto, cpu, cuda"):
+    with pytest.raises(InputError, match="auto, openvino, cpu, cuda"):
         Engine.load(folder, "gpu")
 
 
