@@ -62,7 +62,6 @@ class Engine:
         sha256: str | None = None,
         kernels: str = "auto",
         threads: int | None = None,
-        int8_vision: bool = False,
     ) -> "Engine":
         """Loads a compiled model.
 
@@ -75,7 +74,6 @@ class Engine:
             sha256: The digest that the pack must have. A URL needs one.
             kernels: Which steps decode on a GPU: `auto`, `fused` or `tensorrt`.
             threads: The threads that a CPU device computes on. By default, the cores that the process may use.
-            int8_vision: Whether the `openvino` device multiplies in 8 bits in the vision tower.
         """
         artifact = open_artifact(path, sha256)
         artifact.check(weights=False)
@@ -86,14 +84,7 @@ class Engine:
             )
         processor = pkgutil.resolve_name(recipe.processor)(artifact.path / MODEL_FILES)
         opened = open_device(
-            artifact,
-            device,
-            graph=graph,
-            rounding=rounding,
-            lanes=lanes,
-            kernels=kernels,
-            threads=threads,
-            int8_vision=int8_vision,
+            artifact, device, graph=graph, rounding=rounding, lanes=lanes, kernels=kernels, threads=threads
         )
         return cls(recipe, processor, opened, Detectors(artifact, opened.name, graph, threads))
 

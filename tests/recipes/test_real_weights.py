@@ -107,19 +107,19 @@ def test_the_loop_guard_stops_the_real_loop(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8 vision"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", PAGES)
 def test_openvino_gives_the_stored_markdown(folder, name, precision, monkeypatch):
     """In float32 it gives the very ids. In bf16 a box's corner may move, and with it `strip`'s loop."""
     if precision == "fp32":
         monkeypatch.setattr(library, "has_bf16", lambda: False)
-    elif precision == "bf16" and not library.has_bf16():
+    elif not library.has_bf16():
         pytest.skip("this processor has no bf16")
-    with Engine.load(folder, "openvino", int8_vision=precision == "int8 vision") as engine:
+    with Engine.load(folder, "openvino") as engine:
         # `auto` drafts by the clock, and in bf16 a step's number of rows changes its rounding.
         result = read(engine, name, speculation="auto" if precision == "fp32" else "off")
     same = markdown(result.raw_text) == markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
-    if not same and name == "two_pages.page2" and precision != "fp32":
+    if not same and name == "two_pages.page2" and precision == "bf16":
         pytest.xfail("in float32 two tokens of this page have 49% and 48%, and rounding picks the other")
     assert same
     assert precision != "fp32" or result.token_ids == PAGES[name]["token_ids"]

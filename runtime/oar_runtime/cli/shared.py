@@ -29,7 +29,6 @@ class Setup:
     lanes: int | None = None
     kernels: str = "auto"
     threads: int | None = None
-    int8_vision: bool = False
 
     def request(self, task: str | None, prompt: str | None) -> dict[str, Any]:
         if task is not None and prompt is not None:
@@ -46,7 +45,6 @@ class Setup:
             lanes=self.lanes,
             kernels=self.kernels,
             threads=self.threads,
-            int8_vision=self.int8_vision,
         )
 
 
@@ -77,7 +75,6 @@ _FLAGS = [
     click.option("--recipe", metavar="NAME", help="For a --model folder whose config does not identify it."),
     click.option("--device", default="auto", show_default=True, metavar=DEVICE_NAMES),
     click.option("--threads", type=int, help="For a CPU device.  [default: the cores that it may use]"),
-    click.option("--int8-vision", is_flag=True, help="On openvino, run the vision tower in 8 bits."),
     click.option(
         "--lanes", type=int, help="Requests that share a step.  [default: as many as fit, up to 16]"
     ),
@@ -122,7 +119,6 @@ def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
             given.pop("lanes"),
             given.pop("kernels"),
             given.pop("threads"),
-            given.pop("int8_vision"),
         )
         return command(setup=setup, **given)
 

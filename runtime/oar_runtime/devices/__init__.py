@@ -48,7 +48,6 @@ def open_device(
     lanes: int | None = 1,
     kernels: str = "auto",
     threads: int | None = None,
-    int8_vision: bool = False,
 ) -> Device:
     """Loads an artifact on the named device.
 
@@ -64,10 +63,6 @@ def open_device(
         raise InputError("The fused kernels run only on a GPU. Use --device cuda, or leave --kernels out.")
     if rounding and name != "cpu":
         raise InputError("Rounding is a mode of the cpu device. Add --device cpu, or leave rounding off.")
-    if int8_vision and name != "openvino":
-        raise InputError(
-            "The int8 vision tower runs only in OpenVINO. Add --device openvino, or leave it off."
-        )
     if name not in CPU_DEVICES:
         try:
             return CudaDevice(
@@ -86,4 +81,4 @@ def open_device(
         raise DeviceError(
             f"OpenVINO cannot be imported ({error}). Run {install_command('cpu')}, or use --device cpu."
         ) from error
-    return OpenVinoDevice(artifact, lanes=lanes, threads=threads, int8_vision=int8_vision)
+    return OpenVinoDevice(artifact, lanes=lanes, threads=threads)

@@ -16,7 +16,7 @@ from oar_runtime import DeviceError, Engine, InputError, devices
 from oar_runtime.artifact import Artifact
 from oar_runtime.devices.cores import default_threads
 from oar_runtime.devices.cpu.operations import ACTIVATIONS, OPERATIONS, UFUNCS
-from oar_runtime.devices.openvino import int8, library, operations
+from oar_runtime.devices.openvino import library, operations
 from oar_runtime.devices.openvino.library import as_array, as_tensor, core, op, ov
 from oar_runtime.devices.openvino.lowering import Lowering
 from oar_runtime.home import runtime_cache_folder
@@ -181,68 +181,6 @@ def test_no_matrix_is_widened_or_held_by_two_models(artifact, bf16, home, lowere
                 if node.get_rt_info()["layerType"].astype(str) == "FullyConnected":
                     assert node.get_input_element_type(1) == ov.Type.bf16
     assert len(lowered) == loaded > 1
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_int8_matmul_is_an_integer_one_within_its_rounding(seed):
-    rng = np.random.default_rng(seed)
-    x = rng.uniform(-1, 1, (rng.integers(2, 70), 128)).astype(np.float32)
-    weight = rng.uniform(-1, 1, (96, 128)).astype(np.float32)
-    # Rows of one sign and full size would saturate a 16-bit sum of products, and rows of zeros have no scale.
-    x[0], x[1], weight[0], weight[1] = 1, 0, 1, 0
-    x, weight = (each * 10 ** rng.uniform(-2, 2, (len(each), 1)).astype(np.float32) for each in (x, weight))
-    given = op.parameter([-1, 128], np.float32)
-    model = ov.Model([int8.matmul(given, weight)], [given])
-    compiled = core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    sizes = np.abs(x).max(1, keepdims=True) * np.abs(weight).max(1) * 128
-    assert (np.abs(compiled([x])[0] - x @ weight.T) <= 2e-3 * sizes + 1e-9).all()
-    assert len(integer_matmuls(compiled)) == 1
-
-
-def test_the_int8_matmul_does_not_saturate_without_vnni():
-    """OpenVINO reads these limits once, so they need a process of their own."""
-    env = environment() | {"OV_CPU_MAX_ISA": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    test = f"{__file__}::{test_the_int8_matmul_is_an_integer_one_within_its_rounding.__name__}"
-    finished = subprocess.run([sys.executable, "-m", "pytest", test], env=env, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stdout
-
-
-def integer_matmuls(compiled):
-    return [
-        node
-        for node in compiled.get_runtime_model().get_ordered_ops()
-        if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"
-        and node.get_input_element_type(0).is_integral()
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        pytest.param(name, dtype, marks=() if (name, dtype) == ("glm-ocr", "bf16") else slow)
-        for name in ARCHITECTURES
-        for dtype in ("bf16", "fp32")
-    ],
-)
-def test_the_int8_tower_gives_nearly_the_same_image_rows(artifact, name, dtype):
-    def image_rows(**keywords):
-        with Engine.load(artifact(name, dtype=dtype), "openvino", **keywords) as engine:
-            engine.generate(IMAGES[0], **FAMILIES[name].options | ASK | {"max_new_tokens": 1})
-            device = engine._device
-            parts = [part for part in device._parts["vision"] if part in device._group_of]
-            count = sum(len(integer_matmuls(device._models[device._group_of[part]].model)) for part in parts)
-            assert count >= sum(len(part.quantized) for part in parts) and bool(count) == bool(keywords)
-            return device.read("image_rows").astype(np.float32)
-
-    plain, narrow = image_rows(), image_rows(int8_vision=True)
-    assert 0 < np.linalg.norm(narrow - plain) < 0.05 * np.linalg.norm(plain)
-    assert np.array_equal(image_rows(), plain)  # each has its own entry in the cache
-
-
-def test_the_int8_tower_is_refused_on_other_devices(artifact):
-    command = "ocr", "--engine", artifact("glm-ocr"), "--int8-vision", "--max-new-tokens=2", PAGE
-    assert_one_error(oar_run(*command, "--device=cpu"), "--device openvino")
-    assert oar_run(*command, "--device=openvino").exit_code == 0
 
 
 @slow

@@ -27,19 +27,11 @@ class OpenVinoDevice(CpuDevice):
 
     name = "openvino"
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        *,
-        lanes: int | None = 1,
-        threads: int | None = None,
-        int8_vision: bool = False,
-    ) -> None:
+    def __init__(self, artifact: Artifact, *, lanes: int | None = 1, threads: int | None = None) -> None:
         self._bf16 = artifact.manifest.dtype == "bf16" and library.has_bf16()
         super().__init__(artifact, lanes=lanes, threads=threads or default_threads())
         self.dtype = "bf16" if self._bf16 else "fp32"
-        types = self.dtype + " with an int8 vision tower" * int8_vision
-        self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {types}")
+        self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {self.dtype}")
         self._config = {
             # With `dynamic`, each value keeps the type that it has on a GPU.
             "INFERENCE_PRECISION_HINT": "dynamic" if self._bf16 else "f32",
@@ -49,7 +41,7 @@ class OpenVinoDevice(CpuDevice):
             "ENABLE_CPU_PINNING": False,  # other processes may share these cores
             "CPU_RUNTIME_CACHE_CAPACITY": 64,  # by default it keeps megabytes of code for every image size
         }
-        self._partitioner = Partitioner(artifact, {self.dtype, "fp32"}, int8_vision=int8_vision)
+        self._partitioner = Partitioner(artifact, {self.dtype, "fp32"})
         self._parts = {
             name: list(self._partitioner.partition(name)) for name in self.programs if name != SELF_TEST
         }
@@ -101,11 +93,10 @@ class OpenVinoDevice(CpuDevice):
             return lowering.model(branches)
 
         if number not in self._models:
-            quantized = any(branch[0].quantized for branch in branches)
-            model = model_cache.compiled(self.artifact, number, lower, self._config, quantized=quantized)
+            model = model_cache.compiled(self.artifact, number, lower, self._config)
             inputs = enumerate(branches[0][0].inputs)
             own = {i: self._view(view, {}) for i, view in inputs if self.artifact.is_whole_weight(view)}
             self._models[number] = ModelRunner(model, branches, own)
-            if quantized or any(branch[0].packed for branch in branches):
+            if any(branch[0].packed for branch in branches):
                 weights.release_pages(self.artifact)
         return self._models[number]

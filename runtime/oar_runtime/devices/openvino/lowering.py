@@ -15,7 +15,7 @@ from ...artifact import Artifact
 from ...artifact.network import Network, Node
 from ...artifact.program import POOLS, RunEngine, View
 from ..cpu.interpreter import widen
-from . import attention, experts, int8
+from . import attention, experts
 from .library import TYPES, Value, cast, op, ov, reshape
 from .operations import LOWERINGS, matmul_in_place
 from .subgraphs import Branch, Subgraph, reads_and_writes
@@ -85,12 +85,10 @@ class Lowering:
 
     def _network(self, step: RunEngine, inputs: list[Value], subgraph: Subgraph) -> list[Value]:
         network, values, in_place = self.network(step.engine), list(inputs), set()
-        lookups, quantized = network.lookups(), dict[int, np.ndarray]()
+        lookups = network.lookups()
         for index, (node, view) in enumerate(zip(network.inputs, step.inputs, strict=True)):
             if view.buffer in self.weights and view in subgraph.inputs:
                 in_place.add(index)
-            elif view.buffer in subgraph.quantized:
-                quantized[index] = self.artifact.weights[view.buffer].map()
             elif view.buffer in self.weights and index not in lookups:
                 values[index] = self._constant(
                     view.buffer, self._type(node["dtype"]), view.buffer in subgraph.packed
@@ -99,14 +97,10 @@ class Lowering:
             operands = [values[source] for source in node["inputs"]]
             if node["op"] == "constant":
                 value = op.constant(network.arrays[node["array"]].reshape(node["shape"]))
-            elif node["op"] == "matmul" and node["inputs"][1] in quantized:
-                value = int8.matmul(operands[0], quantized[node["inputs"][1]])
             elif node["op"] == "matmul" and node["inputs"][1] in in_place and _has_few_rows(node):
                 value = matmul_in_place(*operands)
             else:
                 value = LOWERINGS[node["op"]](node, *operands)
-            if subgraph.quantized and node["op"] in int8.SCALING and node["dtype"] in FLOATS:
-                value = int8.kept_in_place(value)
             values.append(cast(value, self._type(node["dtype"])))
         return [values[output] for output in network.outputs]
 

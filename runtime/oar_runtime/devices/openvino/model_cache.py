@@ -24,21 +24,14 @@ def _environment() -> str:
     processor = [
         core().get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
     ]
-    limits = [os.environ.get(name) for name in ("OV_CPU_MAX_ISA", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")]
+    limits = [os.environ.get(f"{library}_MAX_CPU_ISA") for library in ("OV_CPU", "ONEDNN", "DNNL")]
     return hashlib.sha256(repr((sources, ov.__version__, processor, limits)).encode()).hexdigest()
 
 
-def compiled(
-    artifact: Artifact,
-    number: int,
-    lower: Callable[[], Any],
-    config: dict[str, Any],
-    *,
-    quantized: bool = False,
-) -> Any:
+def compiled(artifact: Artifact, number: int, lower: Callable[[], Any], config: dict[str, Any]) -> Any:
     """An artifact's model of that number, from the cache, or else compiled from what `lower` builds."""
-    shaping = {option: value for option, value in config.items() if "THREAD" not in option}
-    inputs = artifact.manifest.key, artifact.manifest.files, shaping, quantized, _environment()
+    shaping = {name: value for name, value in config.items() if "THREAD" not in name}
+    inputs = artifact.manifest.key, artifact.manifest.files, shaping, _environment()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     path = runtime_cache_folder() / f"{key}-openvino-{number}"
     config = config | {"CACHE_MODE": "OPTIMIZE_SIZE"}

@@ -27,7 +27,6 @@ class Subgraph:
     inputs: list[View] = field(default_factory=list)  # what it reads where it lies, in order of first use
     outputs: dict[View, int] = field(default_factory=dict)  # each with the id of its computation
     packed: set[str] = field(default_factory=set)  # the weights that OpenVINO repacks for its matmuls
-    quantized: set[str] = field(default_factory=set)  # the weights that are multiplied in 8 bits
 
     @property
     def attention(self) -> list[LaunchKernel]:
@@ -67,9 +66,9 @@ def _outlives(view: View, later: tuple[Step, ...]) -> bool:
 class Partitioner:
     """Cuts an artifact's programs. Equal computations get equal ids, whatever their numbers of rows."""
 
-    def __init__(self, artifact: Artifact, in_place: Collection[str], *, int8_vision: bool = False) -> None:
+    def __init__(self, artifact: Artifact, in_place: Collection[str]) -> None:
         """Matrices of the types `in_place` become inputs, which are multiplied where they lie in the file."""
-        self._in_place, self._int8_vision = in_place, int8_vision
+        self._in_place = in_place
         self.artifact, self.network = artifact, functools.cache(artifact.network)
         self._ids: dict[Hashable, int] = {}
         self._layers = functools.cache(self._describe_layers)
@@ -77,28 +76,9 @@ class Partitioner:
     def partition(self, program: str) -> Iterator[Subgraph | Step]:
         """A program as subgraphs, and the steps between them that NumPy computes."""
         steps, done = self.artifact.manifest.programs[program].steps, 0
-        quantized = self._inner_matrices(steps) if self._int8_vision and program == "vision" else set()
         for lowered, run in itertools.groupby(steps, _is_lowered):
             done += len(part := list(run))
-            yield from [self._subgraph(part, steps[done:], quantized)] if lowered else part
-
-    def _inner_matrices(self, steps: tuple[Step, ...]) -> set[View]:
-        """The linear layers' weights, but for the first and the last, which meet the pixels and the decoder."""
-        operands = [
-            step.inputs[node["inputs"][1]]
-            for step in steps
-            if isinstance(step, RunEngine)
-            for node in self.network(step.engine).nodes
-            if node["op"] == "matmul"
-            and node["transpose"] == [False, True]
-            and node["inputs"][1] < len(step.inputs)
-        ]
-        weights = [
-            view
-            for view in operands
-            if self.artifact.is_whole_weight(view) and len(self.artifact.specs[view.buffer].shape) == 2
-        ]
-        return set(weights) - {*weights[:1], *weights[-1:]}
+            yield from [self._subgraph(part, steps[done:])] if lowered else part
 
     def _id(self, *description: Hashable) -> int:
         return self._ids.setdefault(description, len(self._ids))
@@ -113,7 +93,7 @@ class Partitioner:
             )
         return layers
 
-    def _subgraph(self, steps: list[Any], later: tuple[Step, ...], quantized: set[View]) -> Subgraph:
+    def _subgraph(self, steps: list[Any], later: tuple[Step, ...]) -> Subgraph:
         subgraph, known = Subgraph(steps), dict[View, int]()
         engines = [step for step in steps if isinstance(step, RunEngine)]
         matrices = {step.inputs[index] for step in engines for index in self.network(step.engine).matrices()}
@@ -125,9 +105,7 @@ class Partitioner:
             is_weight = self.artifact.is_whole_weight(view)
             if view not in known:
                 known[view] = self._id(view.buffer if is_weight else len(subgraph.inputs), dtype, shape[1:])
-                if view in quantized:
-                    subgraph.quantized.add(view.buffer)
-                elif not is_weight or view in experts or (view in matrices and dtype in self._in_place):
+                if not is_weight or view in experts or (view in matrices and dtype in self._in_place):
                     subgraph.inputs.append(view)
                 elif view in matrices:
                     subgraph.packed.add(view.buffer)
