@@ -107,22 +107,23 @@ def test_the_loop_guard_stops_the_real_loop(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("bf16", [True, False])
 @pytest.mark.parametrize("name", PAGES)
-def test_openvino_gives_the_stored_markdown(folder, name, precision, monkeypatch):
+def test_openvino_gives_the_stored_markdown(folder, name, bf16, monkeypatch):
     """In float32 it gives the very ids. In bf16 a box's corner may move, and with it `strip`'s loop."""
-    if precision == "fp32":
-        monkeypatch.setattr(library, "has_bf16", lambda: False)
-    elif not library.has_bf16():
+    if bf16 and not library.has_bf16():
         pytest.skip("this processor has no bf16")
+    monkeypatch.setattr(library, "has_bf16", lambda: bf16)
     with Engine.load(folder, "openvino") as engine:
         # `auto` drafts by the clock, and in bf16 a step's number of rows changes its rounding.
-        result = read(engine, name, speculation="auto" if precision == "fp32" else "off")
-    same = markdown(result.raw_text) == markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
-    if not same and name == "two_pages.page2" and precision == "bf16":
+        result = read(engine, name, speculation="off" if bf16 else "auto")
+    ours, stored = markdown(result.raw_text), markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
+    if bf16 and name == "two_pages.page2" and ours != stored:
+        header, first_row = "| Part | Shelf | Count |", "| Copper frame | A2 | 44 |\n"
+        assert ours == stored.replace(first_row, "").replace(header, "| Copper frame | A2 | Count |")
         pytest.xfail("in float32 two tokens of this page have 49% and 48%, and rounding picks the other")
-    assert same
-    assert precision != "fp32" or result.token_ids == PAGES[name]["token_ids"]
+    assert ours == stored
+    assert bf16 or result.token_ids == PAGES[name]["token_ids"]
 
 
 def test_the_readmes_first_example(folder):
