@@ -48,6 +48,7 @@ STAGES = {
     "speculation": Stage("models:speculation", "engines", 400),
     "attention": Stage("peers:attention_against_torch", "gpu", 120),
     "graph": Stage("kernels:graph_against_eager", "gpu", 60),
+    "families": Stage("fused:other_families", "engines", 500),
     "sanitizer": Stage("kernels:under_sanitizer", "gpu", 3600),
 }
 

@@ -11,6 +11,7 @@ from . import state
 
 ANY = -1  # a leading dimension that the kernel does not need to know
 MAX_SHARED_BYTES = 99 * 1024  # that a block may have on every target
+MULTIPROCESSORS = 128  # that a persistent kernel's `grid` assumes. A device launches it for its own number.
 PLUGINS: dict[str, Any] = {}  # every kind of kernel, by name
 
 
@@ -82,6 +83,11 @@ class Plugin(ABC):
         return 0
 
     @property
+    def blocks_per_sm(self) -> int:
+        """For a persistent kernel, which shares its work among any number of blocks in the grid's y. Else 0."""
+        return 0
+
+    @property
     def constants(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name not in self.launch_fields}
 
@@ -128,6 +134,13 @@ class OverLanes(Plugin):
             spans.append((number, lane, slice(first, end)))
             first = end
         return spans
+
+
+def persistent_grid(
+    x: int, blocks_per_sm: int, multiprocessors: int = MULTIPROCESSORS
+) -> tuple[int, int, int]:
+    """A grid of `x` by as many blocks as give each multiprocessor `blocks_per_sm`."""
+    return x, max(1, blocks_per_sm * multiprocessors // x), 1
 
 
 def _literal(value: object) -> str:

@@ -107,6 +107,7 @@ class Argmax(Plugin):
 
     name = "argmax"
     threads = 1024
+    headers = ("common.cuh", "logits.cuh")
     vocab: int
 
     @property
@@ -167,6 +168,7 @@ class Sample(OverLanes):
 
     name = "sample"
     threads = 1024
+    headers = ("common.cuh", "logits.cuh")
     vocab: int
 
     @property

@@ -1,6 +1,7 @@
 """What the kernels of the fused step promise beyond matching their twins, and the shim that runs them here."""
 
 import re
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import distribution
 from pathlib import Path
@@ -15,7 +16,7 @@ from oar_runtime import DeviceError
 from oar_runtime.devices.cuda.driver import Gpu, find_gpu
 from tests.sim import host
 from tests.support import fused_cases
-from tests.support.fused_cases import SANDWICH, row_case
+from tests.support.fused_cases import RMS, SANDWICH, row_case
 from tests.support.kernel_cases import UNUSED, Case, attention_case, causal
 
 # Each function gives the offset that the shim, or CuTe, assigns to element i of a lane's fragment.
@@ -127,14 +128,14 @@ def attend(gpu, steps, first, source=None):
     return np.concatenate(outputs).tobytes(), arrays["keys"].tobytes(), arrays["values"].tobytes()
 
 
-# A new tile begins at slot 64. At 512 the first of the 8 parts begins its second tile.
-@pytest.mark.parametrize("first", [30, 490])
+# A new tile begins at slot 128. At 1,024 the first of the 8 parts begins its second tile.
+@pytest.mark.parametrize("first", [94, 1002])
 def test_a_row_of_attention_has_the_same_bits_in_steps_of_any_size(gpu, first):
     assert attend(gpu, [64], first) == attend(gpu, [1, 16, 4, 1, 1, 16, 4, 4, 1, 16], first)
 
 
-def test_a_split_that_depends_on_the_row_count_would_be_noticed(gpu):
-    one, other = (attend(gpu, steps, 490, fused_cases.split_by_row_count)[0] for steps in ([64], [4] * 16))
+def test_rounding_that_depends_on_the_row_count_would_be_noticed(gpu):
+    one, other = (attend(gpu, steps, 94, fused_cases.rounded_by_row_count)[0] for steps in ([64], [4] * 16))
     assert one != other
     np.testing.assert_allclose(
         *(np.frombuffer(x, DTYPES["bf16"]).astype(float) for x in (one, other)), atol=4e-3
@@ -143,7 +144,7 @@ def test_a_split_that_depends_on_the_row_count_would_be_noticed(gpu):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_draft_that_is_not_finite_spoils_no_row_before_it(gpu, poison):
-    case = attention_case(MmaAttention(6, "bf16", 4, 2, 32, True, 0.2), causal(61, 5) + UNUSED)
+    case = attention_case(MmaAttention(6, "bf16", 4, 2, 32, True, 0.2), causal(125, 5) + UNUSED)
     clean = case.on(gpu)["output"]
     case.arrays["qkv"][2, -3] = case.arrays["qkv"][5] = poison
     output = case.on(gpu)["output"]
@@ -151,9 +152,44 @@ def test_a_draft_that_is_not_finite_spoils_no_row_before_it(gpu, poison):
     assert np.isnan(output[2:5, -3].astype(np.float32)).all()
 
 
-def test_one_block_serves_a_verify_step_so_keys_are_read_once():
-    one, block = (MmaAttention(rows, "bf16", 16, 8, 128, True, 0.1) for rows in (1, 16))
-    assert one.grid == block.grid == (1, 8, 16) and one.source() == replace(block, lanes=16).source()
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a padded head of several tiles a block",
+        "sandwich norm, SwiGLU, int8",
+        "several tiles in a part, and several parts in a block",
+        "long and short lanes",
+    ],
+)
+def test_a_persistent_kernel_fills_any_gpu_and_gives_the_same_bits(cuda, name):
+    case, results = (fused_cases.matmul_cases() | fused_cases.mma_attention_cases())[name], set()
+    for count in (1, 5, 132):
+        cuda.gpu.multiprocessors = count
+        with closing(Gpu(find_gpu(0))) as gpu, gpu.active():
+            results.add(case.on(gpu)["output"].tobytes())
+        assert cuda.grids[case.plugin.name] == (1, count, 1)
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_every_int8_code_is_widened_exactly(gpu, dtype):
+    codes = np.arange(-128, 128).reshape(8, 32)
+    plugin = Matmul(8, dtype, 8, 32, "fp32", quantized=True)
+    case = Case(plugin, dict(x=np.eye(8), weight=codes, scales=np.ones(32)))
+    np.testing.assert_array_equal(case.on(gpu)["output"], codes)
+
+
+@pytest.mark.parametrize("norms", [RMS, SANDWICH, RMS | dict(centered=True, norm_offset=1.0)])
+def test_a_norm_has_the_same_bits_in_a_launch_of_its_own(gpu, norms):
+    joined = row_case(Matmul(3, "bf16", 2560, 8, "bf16", keeps_normed=True, **norms))
+    apart = Case(NormRows(3, "bf16", 2560, **norms), joined.arrays)
+    assert joined.on(gpu)["normed"].tobytes() == apart.on(gpu)["output"].tobytes()
+
+
+@pytest.mark.parametrize("kv_heads", range(1, 33))
+def test_attention_fits_the_workspace_of_an_older_artifact_so_that_it_can_be_rebuilt(kv_heads):
+    released_parts = min(32, max(8, 128 // kv_heads))
+    assert MmaAttention(1, "bf16", kv_heads, kv_heads, 64, True, 0.1).parts <= released_parts
 
 
 def test_the_instructions_are_the_intended_ones():
@@ -166,17 +202,21 @@ def test_the_instructions_are_the_intended_ones():
     for (_, sm), text in ptx.items():
         assert "mma.sync.aligned.m16n8k16" in text and ("griddepcontrol.wait" in text) == (sm == 90)
         assert not re.search(r"\b(add|mul)\.f32", text)  # only these may be contracted later, unevenly
-    before, after = ptx["matmul", 90].split("griddepcontrol.wait")
-    assert before.count("ld.global.nc.L1::no_allocate") == 12 and "st.global" not in before
-    assert set(re.findall(r"ld\.global\.nc\S*", after)) == {"ld.global.nc.L1::no_allocate.L2::128B.v4.u32"}
-    before, after = ptx["mma_attention", 90].split("griddepcontrol.wait")
-    assert "cp.async.cg" in before and "st.global" not in before and "ld.global.nc" not in after
+    for name in ("matmul", "mma_attention"):
+        before, after = ptx[name, 90].split("griddepcontrol.wait", 1)
+        assert "launch_dependents" in before and "cp.async.cg" in before and "L2::evict_first" in before
+        assert "st.global" not in before and "ld.global.nc" not in after
+        assert "cvt.rn.bf16x2" in after
 
 
-def test_the_host_run_notices_a_copy_that_is_not_waited_for(gpu):
-    case = fused_cases.mma_attention_cases()["not causal"]
+@pytest.mark.parametrize(
+    ("name", "wait"),
+    [("several rounds and a residual", "<STAGES - 1>"), ("a verify step across two tiles", "<1>")],
+)
+def test_the_host_run_notices_a_copy_that_is_not_waited_for(gpu, name, wait):
+    case = (fused_cases.matmul_cases() | fused_cases.mma_attention_cases())[name]
     with pytest.raises(AssertionError):
-        case.check(gpu, case.plugin.source().replace("cp_async_wait<1>();", "cp_async_wait<2>();"))
+        case.check(gpu, case.plugin.source().replace(f"cp_async_wait{wait}();", ""))
 
 
 def test_every_thread_of_an_overlapping_launch_must_wait(cuda):
@@ -200,7 +240,8 @@ def test_every_thread_of_an_overlapping_launch_must_wait(cuda):
         (lambda: Matmul(1, "fp32", 8, 8, "fp32"), "bf16 or fp16"),
         (lambda: Matmul(1, "bf16", 12, 8, "bf16"), "8 divides"),
         (lambda: Matmul(1, "bf16", 8, 6, "bf16", quantized=True), "4 divides"),
-        (lambda: Matmul(1, "bf16", 4096, 8, "bf16", normed=True), "shared memory"),
+        (lambda: Matmul(1, "bf16", 4096, 8, "bf16", normed=True), "up to 2592"),
+        (lambda: NormRows(1, "bf16", 8, added=True, **SANDWICH), "before the norm or after"),
         (lambda: Matmul(1, "bf16", 8, 8, "bf16", gated=True, biased=True), "no bias"),
         (lambda: NormRows(1, "bf16", 8200), "up to 8192"),
         (lambda: MmaAttention(1, "fp32", 4, 2, 32, True, 1.0), "bf16 or fp16"),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from oar_plugins import PLUGINS, Attention, from_description, nvrtc
+from oar_plugins.plugin import MAX_SHARED_BYTES
 from oar_runtime import DeviceError
 from tests.sim.host import host_kernel
 from tests.support import kernel_cases
@@ -35,6 +36,8 @@ def test_compiles_for_every_gpu_with_no_spill_or_warning(group, sizes):
     for plugin in plugins if sizes == "every" else {each.name: each for each in plugins[::-1]}.values():
         for architecture in nvrtc.ARCHITECTURES:
             log = nvrtc.compile_kernel(plugin.source(), architecture).log
+            static = sum(map(int, re.findall(r"(\d+) bytes smem", log)))
+            assert static + plugin.shared_bytes <= MAX_SHARED_BYTES, plugin
             assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}, (
                 plugin,
                 architecture,
@@ -112,5 +115,5 @@ def test_the_host_run_notices_a_missing_barrier(gpu, cuda):
 def test_the_host_run_notices_a_read_past_the_end(gpu, cuda):
     case = cases("argmax")["59392 tokens"]
     with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS"):
-        case.check(gpu, case.plugin.source().replace("first < VOCAB", "first <= VOCAB"))
+        case.check(gpu, case.plugin.source().replace("token < VOCAB ?", "token <= VOCAB ?"))
     assert "out of bounds" in cuda.faults.pop()

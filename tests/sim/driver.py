@@ -53,6 +53,7 @@ class SimulatedGpu:
     name: str = "Simulated GPU"
     architecture: int = 89
     driver: int = 13050
+    multiprocessors: int = 6  # few, since each block of a persistent kernel takes time
     memory: int = 8 * 10**9
 
 
@@ -114,6 +115,7 @@ class Driver:
 
     def reset(self, gpu):
         self.gpu, self.backwards = gpu, False
+        self.grids, self.carveouts = {}, {}  # by kernel: its last launch's, and the percentage it prefers
         self.calls, self.launched = (
             Counter(),
             Counter(),
@@ -247,11 +249,8 @@ class Driver:
         ctypes.memmove(out, self.gpu.name.encode() + b"\0", len(self.gpu.name) + 1)
 
     def cuDeviceGetAttribute(self, out, attribute, device):
-        put(
-            out,
-            dict(zip((75, 76), divmod(self.gpu.architecture, 10), strict=True))[int32(attribute)],
-            ctypes.c_int,
-        )
+        major, minor = divmod(self.gpu.architecture, 10)
+        put(out, {16: self.gpu.multiprocessors, 75: major, 76: minor}[int32(attribute)], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device):
         self.retained += 1
@@ -358,6 +357,9 @@ class Driver:
         self._destroy(module, "module")
 
     def cuFuncSetAttribute(self, function, attribute, value):
+        if int32(attribute) == CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT:
+            self.carveouts[self._get(function, "function").name] = int32(value)
+            return
         if int32(attribute) != CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
             raise Fault(f"function attribute {attribute} is not simulated")
         if int32(value) > MAX_SHARED_BYTES:
@@ -384,6 +386,7 @@ class Driver:
         fits = 1 <= threads <= 1024 and min(grid) >= 1 and max(grid[1:]) < 2**16 and ty == tz == 1
         if not fits or shared > kernel.max_shared:
             raise Status("INVALID_VALUE")
+        self.grids[kernel.name] = tuple(grid)
         pointers = (ctypes.c_uint64 * kernel.library.host_arity()).from_address(parameters)
         arguments = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
 

@@ -55,6 +55,9 @@ inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
   for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
 }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __ffsll(unsigned long long x) { return __builtin_ffsll(x); }
 
 namespace shim {
 
@@ -215,11 +218,18 @@ template <class T> T __shfl_xor_sync(unsigned, T x, int step) {
   return same_bits<T>(shim::fibers[threadIdx.x ^ step].posted[parity]);
 }
 
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const int parity = shim::fibers[threadIdx.x].parity ^= 1;
+  shim::fibers[threadIdx.x].posted[parity] = vote;
+  shim::pause(shim::AT_SHUFFLE);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; lane++) votes |= shim::fibers[threadIdx.x / 32 * 32 + lane].posted[parity] << lane;
+  return votes;
+}
+
 inline void __syncwarp() { shim::pause(shim::AT_SHUFFLE); }
 inline void host_grid_dependency_wait() { shim::fibers[threadIdx.x].waited = true; }
 inline char* dynamic_shared() { return shim::shared; }
-inline void load_once(unsigned* words, const uint4* from) { const uint4 four = *from; memcpy(words, &four, 16); }
-inline void load_once(unsigned* words, const unsigned* from) { *words = *from; }
 inline void ldmatrix(unsigned (&a)[4], const void* row) { shim::ldmatrix(a, row, false); }
 inline void ldmatrix_transposed(unsigned (&a)[4], const void* row) { shim::ldmatrix(a, row, true); }
 
@@ -235,6 +245,7 @@ inline void cp_async(void* to, const void* from, bool valid) {
   fiber.copies.push_back({static_cast<uint4*>(to), valid ? *static_cast<const uint4*>(from) : uint4{}, fiber.groups});
   *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
 }
+inline void cp_async_once(void* to, const void* from, bool valid) { cp_async(to, from, valid); }
 inline void cp_async_commit() { shim::fibers[threadIdx.x].groups++; }
 template <int PENDING> void cp_async_wait() {
   shim::Fiber& fiber = shim::fibers[threadIdx.x];

@@ -1,6 +1,5 @@
 """Seeded inputs for the kernels of the fused step."""
 
-import re
 from dataclasses import asdict
 
 import numpy as np
@@ -56,6 +55,8 @@ def matmul_cases():
         "the widest norm": layer(16, 2560, 32, norm_offset=1.0, **RMS, **int8),
         "the widest sandwich norm": layer(3, 2560, 16, **SANDWICH),
         "LayerNorm, bias and GELU": layer(64, 104, 72, centered=True, biased=True, gelu=True, **RMS),
+        "tiles of 32 channels, int8 in fp16": layer(2, 72, 3088, "fp16", **int8),
+        "tiles of 32 channels that 16 does not divide": layer(1, 8, 3075, padding=1, **int8),
         "a sigmoid gate in fp16": layer(8, 72, 128, "fp16", sigmoid_gate=True),
         "bias and residual in fp16, int8": layer(17, 104, 72, "fp16", biased=True, added=True, **int8),
     }
@@ -82,6 +83,7 @@ def norm_cases():
         "a scaled embedding and a LayerNorm": NormRows(3, "fp16", 72, True, 8.5, centered=True, **RMS),
         "the right half of a concatenation": NormRows(4, "bf16", 72, gathered=True, before=72, **RMS),
         "the middle of a concatenation": NormRows(2, "bf16", 8, before=16, after=8),
+        "a sandwich norm": NormRows(16, "bf16", 1536, **SANDWICH),
         "the widest, with a residual": NormRows(2, "bf16", 8192, norm_offset=1.0, added=True, **RMS),
     }
     return {name: row_case(plugin) for name, plugin in plugins.items()}
@@ -104,20 +106,21 @@ def mma_attention_cases():
     blocks = [(0, slot, first + 32, slot) for first in (72, 40) for slot in range(first, first + 32)]
     add("two blocks of denoising", blocks, 4, 2, 32)
     add("a verify step across two tiles", causal(120, 16), 16, 8, 128)
+    add("several tiles in a part, and several parts in a block", causal(2170, 9), 4, 2, 16)
     add("the most columns", causal(20, 16), 8, 1, 128)
     add("the most channels", causal(20, 16), 4, 1, 256)
     add("long and short lanes", causal(60, 17) + causal(5, 2, start=90) + UNUSED * 13, 7, 1, 64, lanes=16)
     return cases
 
 
-def split_by_row_count(source):
-    """An attention kernel that is right, but splits the keys another way when a step has many rows."""
-    source = re.sub(r"#define PARTS (\d+)", r"#define PARTS (row_count > 4 ? 1 : \1)", source)
-    return source.replace("if (part >= tiles) return;", "if (part >= min(tiles, PARTS)) return;")
+def rounded_by_row_count(source):
+    """An attention kernel that is right, but scales its weights another way when a step has many rows."""
+    rescaled = "if (row_count > 4) for (auto& pair : softmax.peaks) pair[0] = pair[1] = 20.5f;"
+    return source.replace("softmax.reset();\n#pragma", f"softmax.reset(); {rescaled}\n#pragma")
 
 
 def timed_cases():
-    """GLM-OCR's layer and head, at one row and at 16."""
+    """GLM-OCR's layer and head, at one row and at 16, whose norms are launches of their own."""
     cases = {}
     for rows in (1, 16):
         for quantized in (False, True):
@@ -127,6 +130,7 @@ def timed_cases():
                 ("gate and up", 1536, 4608, dict(gated=True, **SANDWICH)),
                 ("down", 4608, 1536, {}),
             ):
+                more = more if rows == 1 else {"gated": "gated" in more}
                 plugin = Matmul(rows, "bf16", inputs, outputs, "bf16", quantized=quantized, **more)
                 cases[f"{name}, {rows} rows{', int8' * quantized}"] = row_case(plugin)
     return cases

@@ -49,10 +49,10 @@ def test_every_stage_passes_on_a_host_with_no_tensorrt(tmp_path):
         0,
         "skipped",
         {"passed"},
-        11,
+        12,
     )
     on_torch = [name for name, stage in report.items() if stage["stand_in"]]
-    assert on_torch == ["request", "fused", "full-size", "peers", "models", "speculation"]
+    assert on_torch == ["request", "fused", "full-size", "peers", "models", "speculation", "families"]
     assert (tmp_path / "out" / "report.md").read_text().count("torch stood in") == len(on_torch)
     assert report["gpu"]["figures"]["gpu"] == "Simulated GPU (sm89)"
     assert 1e-4 < report["request"]["figures"]["logit error"] < 0.04
@@ -66,7 +66,7 @@ def test_every_stage_passes_on_a_host_with_no_tensorrt(tmp_path):
 @pytest.mark.slow
 def test_every_stage_passes_with_tensorrt(tmp_path):
     status, stages, report = check(tmp_path, ABSENT.format("") + SIMULATED)
-    assert (status, set(stages.values()), len(stages)) == (0, {"passed"}, 12)
+    assert (status, set(stages.values()), len(stages)) == (0, {"passed"}, 13)
     assert not any(stage["stand_in"] for stage in report.values())
     assert set(report["full-size"]["figures"]["graph, crop (ms)"]) == {
         "queue",

@@ -18,6 +18,9 @@ from tests.support.families import FAMILIES
 from . import Bench
 from .recording import playing_back, recording
 
+# Families whose fused steps are timed at their published sizes, besides GLM-OCR's. Each has its own shapes.
+TIMED = ("granite-docling", "paddleocr-vl", "mineru", "hunyuan-ocr", "lightonocr-3-1b", "xiaomi-ocr")
+
 
 class Model(NamedTuple):
     family: str
@@ -32,6 +35,10 @@ class Model(NamedTuple):
 
 def flagship(small: bool, quantize: str | None = None) -> Model:
     return Model("glm-ocr", "bf16", quantize, published=not small)
+
+
+def timed_models(small: bool) -> list[Model]:
+    return [flagship(small)] if small else [Model(name, published=True) for name in TIMED]
 
 
 def small_models(small: bool) -> list[Model]:
@@ -86,7 +93,8 @@ def build_together(bench: Bench, models: Iterable[Model]) -> None:
 def prepare(bundle: Path, work: Path, small: bool) -> None:
     """Records every build that a stage may ask for."""
     os.environ["OAR_STRICT_BUILD"] = "1"
-    for model in dict.fromkeys([flagship(small), flagship(small, "int8"), *small_models(small)]):
+    models = [flagship(small), flagship(small, "int8"), *timed_models(small), *small_models(small)]
+    for model in dict.fromkeys(models):
         print(f"Recording {model.title}", flush=True)
         with recording(bundle, model.title):
             build(_settings(work, model, target=("sm89",)))

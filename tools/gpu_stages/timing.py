@@ -29,13 +29,16 @@ def full_size(bench: Bench) -> None:
     images = {"crop": (60, 40)} if bench.small else {"crop": (700, 300), "page": (1700, 2200)}
     tokens = tokens_to_time(bench)
 
-    def fastest(engine: Engine, size: tuple[int, int], speculation: Any = "off") -> Result:
-        options: dict[str, Any] = {
+    def options(engine: Engine) -> dict[str, Any]:
+        return {
             "banned_token_ids": engine.processor.stop_tokens,
             "max_new_tokens": tokens,
             "loop_guard": False,
         }
-        results = [engine.generate(noise_image(*size), speculation=speculation, **options) for _ in range(3)]
+
+    def fastest(engine: Engine, size: tuple[int, int], speculation: Any = "off") -> Result:
+        image = noise_image(*size)
+        results = [engine.generate(image, speculation=speculation, **options(engine)) for _ in range(3)]
         return min(results, key=lambda result: sum(vars(result.stats.seconds).values()))
 
     def note_stages(title: str, result: Result) -> None:
@@ -62,6 +65,10 @@ def full_size(bench: Bench) -> None:
             if title == "graph":
                 for speculation in ("mtp", "auto"):
                     note_stages(f"{speculation}, crop", fastest(engine, images["crop"], speculation))
+                crops = [noise_image(*images["crop"], seed) for seed in range(2 if bench.small else 16)]
+                *_, last = engine.generate(crops, speculation="off", **options(engine))
+                passes = last.stats.target_passes
+                bench.note(f"{len(crops)} crops, a pass (ms)", 1e3 * last.stats.seconds.decode / passes)
     with bench.part("graph against eager"):
         for name in images:
             assert (

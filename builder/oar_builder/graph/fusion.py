@@ -8,6 +8,7 @@ import numpy as np
 from oar_plugins import Attention, Plugin
 from oar_plugins.dtypes import DTYPES
 from oar_plugins.fused import Matmul, MmaAttention, NormRows
+from oar_plugins.fused.matmul import NORMED_ROWS
 from oar_plugins.plugin import OverLanes
 from oar_runtime.artifact.program import Copy, LaunchKernel, Spec, Step, View
 
@@ -127,21 +128,25 @@ class _Lowering:
     def _prologue(self, x: Tensor) -> tuple[dict[str, Any], Arguments]:
         """The fields and arguments with which a matmul takes `x` in."""
         norm = self._op(x)
-        if not isinstance(norm, Normed) or not Matmul.can_norm(x.shape[1]):
+        if not isinstance(norm, Normed) or x.shape[0] > NORMED_ROWS or not Matmul.can_norm(x.shape[1]):
             return {}, {"x": self._view(x)}
         fields, arguments = _norm_settings(norm)
+        post_norm = self._post_norm(norm)
+        fields["post_normed"] = bool(post_norm)
+        arguments |= post_norm or {"x": self._view(norm.x)}
+        if x in self._targets:
+            fields["keeps_normed"], arguments["normed"] = True, self._place(x)
+        return fields, arguments
+
+    def _post_norm(self, norm: Normed) -> Arguments:
+        """The arguments with which a norm takes in the residual add before it, if that has a normed branch."""
         whole = first.x if isinstance(first := self._op(norm.x), FirstRows) else norm.x
         match self._op(norm.x) and (self._op(whole) if whole is norm.x else self._inner(whole)):
             case Added(residual, branch) if _joins(post := self._inner(branch), norm):
                 assert isinstance(post, Normed)
-                fields["post_normed"] = True
-                arguments |= {"x": self._view(post.x), "post_norm_weight": post.weight}
-                arguments |= {"residual": self._view(residual), "summed": self._place(norm.x)}
-            case _:
-                arguments["x"] = self._view(norm.x)
-        if x in self._targets:
-            fields["keeps_normed"], arguments["normed"] = True, self._place(x)
-        return fields, arguments
+                arguments: Arguments = {"x": self._view(post.x), "post_norm_weight": post.weight}
+                return arguments | {"residual": self._view(residual), "summed": self._place(norm.x)}
+        return {}
 
     def _norm_rows(self, result: Tensor, output: View | None = None, before: int = 0, after: int = 0) -> None:
         """Peels off what one launch can do, last operation first."""
@@ -153,7 +158,9 @@ class _Lowering:
             op = self._inner(x := op.right)
         if isinstance(op, Normed):
             settings, weights = _norm_settings(op)
-            fields, arguments = fields | settings, arguments | weights
+            post_norm = {} if arguments else self._post_norm(op)
+            fields |= settings | {"post_normed": bool(post_norm)}
+            arguments |= weights | post_norm
             op = self._inner(x := op.x)
         if isinstance(op, Multiplied) and isinstance(op.right, float):
             fields["scale"] = float(np.asarray(op.right, DTYPES[x.dtype]))  # rounded, as the network's is
@@ -161,7 +168,7 @@ class _Lowering:
         if isinstance(op, Gathered):
             fields["gathered"], arguments["indices"], x = True, self._view(op.indices), op.table
         plugin = _declare(NormRows, result.shape[0], result.dtype, result.shape[1], **fields)
-        arguments |= {"x": self._view(x), "output": output or self._place(result)}
+        arguments |= {"x": arguments.get("x") or self._view(x), "output": output or self._place(result)}
         self.steps.append(_launch(self._program, plugin, arguments))
 
 

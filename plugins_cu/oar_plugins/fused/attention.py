@@ -7,15 +7,16 @@ import numpy as np
 
 from ..attention import Attention
 from ..dtypes import DTYPES
-from ..plugin import MAX_SHARED_BYTES, Param
+from ..plugin import Param, persistent_grid
 from ..state import MAX_ROWS
+from .matmul import SHARED_BYTES
 
-BLOCK_ROWS = 16  # that one block serves
+MAX_COLUMNS = 16  # the rows times the heads that a block serves at once
 
 
 @dataclass(frozen=True)
 class MmaAttention(Attention):
-    """`Attention` on tensor cores, for 16-bit types. It reads a lane's keys once for up to 16 of its rows.
+    """`Attention` on tensor cores, for 16-bit types. It reads a lane's keys once for several of its rows.
 
     It is batch-invariant: a row's result has the same bits whatever the other rows are. The rows of one lane
     must be neighbours.
@@ -23,7 +24,7 @@ class MmaAttention(Attention):
 
     name = "mma_attention"
     threads = 256
-    headers = ("common.cuh", "attention.cuh", "fused.cuh", "mma.cuh")
+    headers = ("common.cuh", "attention.cuh", "fused.cuh", "mma.cuh", "query_groups.cuh", "mma_softmax.cuh")
     launch_fields = ("rows", "lanes")
     overlaps = True
     lanes: int = 1  # the maximum that its rows belong to
@@ -37,36 +38,43 @@ class MmaAttention(Attention):
 
     @property
     def tile(self) -> int:
-        """The keys that a block takes at a time: as many as fit beside 16 rows of queries."""
-        static = 5 * 1024
-        return next(n for n in (64, 32, 16) if self._shared_bytes(n, BLOCK_ROWS) + static <= MAX_SHARED_BYTES)
+        """The keys that a block takes at a time."""
+        return 64 if self.head_dim > 128 else 128
 
     @property
     def parts(self) -> int:
-        """The blocks that share a lane's keys. It must never depend on the rows, the length or the GPU."""
-        return min(32, max(8, 128 // self.kv_heads))
+        """The shares of a lane's keys that are merged. It must never depend on the rows, the length or the GPU."""
+        return 8 if self.kv_heads > 8 else 16
 
     @property
     def constants(self) -> dict[str, Any]:
-        return super().constants | {"tile": self.tile, "parts": self.parts, "max_rows": MAX_ROWS}
+        sizes = {"tile": self.tile, "parts": self.parts, "block_rows": self._block_rows}
+        return super().constants | sizes | {"max_rows": MAX_ROWS, "shared_bytes": SHARED_BYTES}
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        return (self.lanes + (self.rows - self.lanes) // BLOCK_ROWS, self.kv_heads, self.parts)
+        return persistent_grid(1, self.blocks_per_sm)
 
     @property
     def shared_bytes(self) -> int:
-        return self._shared_bytes(self.tile, min(self.rows, BLOCK_ROWS))
+        return SHARED_BYTES
 
     @property
     def params(self) -> tuple[Param, ...]:
         *shared, partials, arrivals = super().params
-        return (*shared, replace(partials, shape=(*partials.shape[:-1], self.head_dim + 4)), arrivals)
+        return (
+            *shared,
+            replace(partials, shape=(self.rows, self.heads, self.parts, self.head_dim + 4)),
+            arrivals,
+        )
 
-    def _shared_bytes(self, tile: int, rows: int) -> int:
-        """Two tiles of keys and of values, and a query and a tile of scores for each column."""
-        columns, head = -(-rows * self.heads // self.kv_heads // 8) * 8, 2 * (self.head_dim + 8)
-        return 4 * tile * head + columns * (head + 4 * (tile + 4))
+    @property
+    def _block_rows(self) -> int:
+        return MAX_COLUMNS * self.kv_heads // self.heads
 
     def _as_multiplied(self, queries: np.ndarray) -> np.ndarray:
         return queries.astype(DTYPES[self.dtype]).astype(np.float32)

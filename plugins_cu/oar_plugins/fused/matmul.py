@@ -2,15 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..dtypes import DTYPES
-from ..plugin import ANY, MAX_SHARED_BYTES, Param, Plugin
+from ..plugin import ANY, Param, Plugin, persistent_grid
 from ..state import MAX_ROWS
 
 THREADS, BLOCK_ROWS = 256, 16
-MAX_BLOCKS = 256  # each takes several tiles in turn, so that it norms its rows only once
+NORMED_ROWS = 4  # that a block takes if it norms them. For more, a launch of `NormRows` first is faster.
+# What a block of any persistent kernel asks for. Two fit in an H100's multiprocessor and three do not, and with one
+# size for all, the split between shared memory and L1 never has to change.
+SHARED_BYTES = 96 * 1024 + 512
+SPAN = 512  # the inputs in a tile of weights
+MAX_PROLOGUE_WIDTH = 2592  # of the rows that a matmul norms
 MAX_NORM_WIDTH = 8192  # a block holds a row in registers
 
 
@@ -24,7 +30,7 @@ class Matmul(Plugin):
     name = "matmul"
     _max_rows = MAX_ROWS
     threads = THREADS
-    headers = ("common.cuh", "fused.cuh", "mma.cuh", "norm.cuh")
+    headers = ("common.cuh", "fused.cuh", "mma.cuh", "norm.cuh", "weight_tiles.cuh")
     overlaps = True
     dtype: str
     inputs: int
@@ -52,7 +58,7 @@ class Matmul(Plugin):
         if self.quantized and (channels := self.outputs + self.padding) % 4:
             raise ValueError(f"matmul takes int8 weights whose outputs 4 divides, not {channels}")
         if self.normed and not self.can_norm(self.inputs):
-            raise ValueError(f"matmul cannot hold 16 normed rows of {self.inputs} in shared memory")
+            raise ValueError(f"matmul norms rows of up to {MAX_PROLOGUE_WIDTH} channels, not {self.inputs}")
         if (self.post_normed or self.centered or self.keeps_normed) and not self.normed:
             raise ValueError("matmul takes a residual, a LayerNorm or a normed output only with a norm")
         if self.gated + self.gelu + self.sigmoid_gate > 1 or (self.sigmoid_gate and self.added):
@@ -62,17 +68,57 @@ class Matmul(Plugin):
 
     @staticmethod
     def can_norm(inputs: int) -> bool:
-        partial_sums = THREADS // 32 * BLOCK_ROWS * 33 * 4
-        return BLOCK_ROWS * _staged_row_bytes(inputs) + partial_sums <= MAX_SHARED_BYTES
+        return inputs <= MAX_PROLOGUE_WIDTH
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return super().constants | {
+            "block_rows": self._block_rows,
+            "tile": self._tile,
+            "stages": self._stages,
+        }
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """One block leaves room for the next kernel's. Several blocks of rows are bound by L2, and need both."""
+        return 1 if self.rows <= self._block_rows else 2
 
     @property
     def grid(self) -> tuple[int, int, int]:
-        tiles = math.ceil(self.outputs / (32 if self.quantized else 16))
-        return (math.ceil(self.rows / BLOCK_ROWS), math.ceil(tiles / math.ceil(tiles / MAX_BLOCKS)), 1)
+        return persistent_grid(math.ceil(self.rows / self._block_rows), self.blocks_per_sm)
 
     @property
     def shared_bytes(self) -> int:
-        return min(self.rows, BLOCK_ROWS) * _staged_row_bytes(self.inputs) if self.normed else 0
+        return SHARED_BYTES
+
+    @property
+    def _block_rows(self) -> int:
+        return NORMED_ROWS if self.normed else BLOCK_ROWS
+
+    @property
+    def _tile(self) -> int:
+        """The output channels that a block takes at a time. In int8, 32 fill a sector, if every block gets some."""
+        if self.quantized:
+            return 32 if self.outputs >= 3072 and not self.gated else 16
+        return 8 if self.gated else 16
+
+    @property
+    def _columns(self) -> int:
+        return self._tile * (2 if self.gated else 1)
+
+    @property
+    def _tile_bytes(self) -> int:
+        return self._columns * SPAN * (1 if self.quantized else 2)
+
+    @property
+    def _row_bytes(self) -> int:
+        """A row's shared memory, for the warps' sums, and for the row once normed."""
+        return 4 * (THREADS // 32 * self._columns + 8) + 2 * self.inputs * self.normed
+
+    @property
+    def _stages(self) -> int:
+        """As many tiles of weights as fit. One cubin serves every row count, so this must not depend on it."""
+        return (SHARED_BYTES - self._block_rows * self._row_bytes) // self._tile_bytes
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -144,6 +190,9 @@ class NormRows(Plugin):
     added: bool = False
     before: int = 0  # columns of the output that it leaves alone, on each side
     after: int = 0
+    post_normed: bool = (
+        False  # before the norm, x gets an RMSNorm and is added to `residual`, giving `summed`
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,6 +200,8 @@ class NormRows(Plugin):
             _check_rows(self.name, self.dtype, width)
         if self.width > MAX_NORM_WIDTH:
             raise ValueError(f"norm_rows takes rows of up to {MAX_NORM_WIDTH} channels, not {self.width}")
+        if self.post_normed and self.added:
+            raise ValueError("norm_rows adds its residual either before the norm or after it")
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -159,9 +210,11 @@ class NormRows(Plugin):
             (self.gathered, Param("x", "in", dtype, (ANY, self.width), lookup=True)),
             (not self.gathered, Param("x", "in", dtype, rows)),
             (self.gathered, Param("indices", "in", "int32", (self.rows,))),
+            (self.post_normed, Param("post_norm_weight", "in", dtype, (self.width,))),
             (self.normed, Param("norm_weight", "in", dtype, (self.width,))),
             (self.centered, Param("norm_bias", "in", dtype, (self.width,))),
-            (self.added, Param("residual", "in", dtype, rows)),
+            (self.added or self.post_normed, Param("residual", "in", dtype, rows)),
+            (self.post_normed, Param("summed", "out", dtype, rows)),
             (True, Param("output", "out" if whole == self.width else "update", dtype, (self.rows, whole))),
         ]
         return tuple(param for wanted, param in present if wanted)
@@ -170,10 +223,15 @@ class NormRows(Plugin):
         given = {param.name: array for param, array in zip(self.params, arrays, strict=True)}
         x = given["x"][given["indices"]] if self.gathered else given["x"]
         x = _rounded(x.astype(np.float32) * np.float32(self.scale), self.dtype)
+        settings = (self.epsilon, self.norm_offset, self.dtype)
+        if self.post_normed:
+            branch = _normalized(x, given["post_norm_weight"].astype(np.float32), None, *settings)
+            given["summed"][...] = x = _rounded(given["residual"] + branch, self.dtype)
         if self.normed:
-            settings = (self.epsilon, self.norm_offset, self.dtype)
             x = _normalized(x, given["norm_weight"].astype(np.float32), given.get("norm_bias"), *settings)
-        given["output"][:, self.before : self.before + self.width] = x + given.get("residual", 0)
+        given["output"][:, self.before : self.before + self.width] = x + (
+            given["residual"] if self.added else 0
+        )
 
 
 def _check_rows(kernel: str, dtype: str, width: int) -> None:
@@ -181,10 +239,6 @@ def _check_rows(kernel: str, dtype: str, width: int) -> None:
         raise ValueError(f"{kernel} takes bf16 or fp16, not {dtype}")
     if width % 8:
         raise ValueError(f"{kernel} takes rows whose width 8 divides, not {width}")
-
-
-def _staged_row_bytes(inputs: int) -> int:
-    return 2 * ((inputs + 31) // 64 * 64 + 32)
 
 
 def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:

@@ -65,12 +65,16 @@ DEVICE Floats place(const T* head, const T* norm, int channel, const float* cosi
 // Whether this is the last of `blocks` to get here, and so sees what they all wrote. It leaves `arrived` at zero.
 DEVICE bool arrives_last(int* arrived, int blocks) {
   __shared__ bool last;
-  __threadfence();
-  __syncthreads();
+  __syncthreads();  // after which one thread can release what the whole block wrote
+  if (blocks == 1) return true;
   if (threadIdx.x == 0) {
-    last = atomicAdd(arrived, 1) == blocks - 1;
-    if (last) *arrived = 0;
-    __threadfence();
+    int before;
+#ifdef __CUDA_ARCH__
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(__cvta_generic_to_global(arrived)), "r"(blocks - 1) : "memory");
+#else
+    before = atomicExch(arrived, (*arrived + 1) % blocks);
+#endif
+    last = before == blocks - 1;
   }
   __syncthreads();
   return last;

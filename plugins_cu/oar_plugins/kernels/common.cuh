@@ -103,12 +103,30 @@ DEVICE float element(const Pack<fp16>& pack, int i) {
 }
 
 template <class T>
+constexpr bool IS_BF16 = false;
+template <>
+constexpr bool IS_BF16<bf16> = true;
+
+// Two numbers of a 16-bit type in a word. Converting them together is several times as fast as one at a time.
+template <class T>
+DEVICE unsigned rounded_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  unsigned pair;
+  if constexpr (IS_BF16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return T(low).bits | unsigned(T(high).bits) << 16;
+#endif
+}
+
+template <class T>
 DEVICE Pack<T> rounded(const Floats& x) {
   Pack<T> pack;
 #pragma unroll
   for (int i = 0; i < pack.WORDS; i++) {
     if constexpr (sizeof(T) == 4) pack.words[i] = __float_as_uint(x.at[i]);
-    else pack.words[i] = T(x.at[2 * i]).bits | unsigned(T(x.at[2 * i + 1]).bits) << 16;
+    else pack.words[i] = rounded_pair<T>(x.at[2 * i], x.at[2 * i + 1]);
   }
   return pack;
 }

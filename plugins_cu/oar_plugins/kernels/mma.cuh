@@ -36,10 +36,20 @@ LDMATRIX(ldmatrix_transposed, ".trans")
 
 // Starts to copy 16 bytes to shared memory, or to write zeros there if the source is not `valid`.
 DEVICE void cp_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
                : "memory");
 }
+
+// The same for data that a step reads once. L2 evicts it first, and so keeps the activations and the kernels' code.
+DEVICE void cp_async_once(void* to, const void* from, bool valid) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -48,24 +58,30 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads of weights, which are read once: they leave L1 alone, and have L2 fetch the whole line.
-DEVICE void load_once(unsigned* words, const uint4* from) {
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(__cvta_generic_to_global(from)));
-}
-DEVICE void load_once(unsigned* words, const unsigned* from) {
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.u32 %0, [%1];"
-               : "=r"(words[0])
-               : "l"(__cvta_generic_to_global(from)));
-}
-
 #endif
 
+// (bits & mask) ^ others. The compiler would spend two instructions on that, having two constants.
+DEVICE unsigned merged(unsigned bits, unsigned mask, unsigned others) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(others));
+  return bits;
+#else
+  return (bits & mask) ^ others;
+#endif
+}
+
+// The sums of two pairs of 16-bit numbers.
 template <class T>
-constexpr bool IS_BF16 = false;
-template <>
-constexpr bool IS_BF16<bf16> = true;
+DEVICE unsigned add_pairs(unsigned a, unsigned b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (IS_BF16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(0x3f803f80u), "r"(b));
+  else asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const Pack<T> both = {a, b};
+  return rounded_pair<T>(element(both, 0) + element(both, 2), element(both, 1) + element(both, 3));
+#endif
+}
 
 // C += A B, with sums in float32. Every thread of the warp must call it.
 template <class T>

@@ -1,5 +1,6 @@
 // RMSNorm and LayerNorm of rows that a block of 256 threads holds, with sums in an order fixed by the width.
 
+typedef DTYPE T;
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
 // One thread's share of a row: every 256th pack. What lies past the row's end is zero.
@@ -81,5 +82,42 @@ struct Normalizer {
       if constexpr (LAYER_NORM) return fmaf((value - mean) * scale, gain, element(bias.packs[p], i));
       else return value * scale * gain;
     });
+  }
+};
+
+// A matmul's norms, for a few rows at once. With POST_NORM, a row first gets an RMSNorm and is added to its residual.
+template <int SIZE, bool POST_NORM, bool LAYER_NORM>
+struct RowNorms {
+  Normalizer<T, SIZE, false> post_norm;
+  Normalizer<T, SIZE, LAYER_NORM> norm;
+
+  // Gives `keep_sum` each row after that add, and `keep` each after the last norm. It takes up to ROWS of `count`.
+  template <int ROWS, int ROOM, class KeepSum, class Keep>
+  DEVICE void apply(const T* x, const T* residual, int count, Moments (&moments)[2][ROOM], KeepSum keep_sum, Keep keep) const {
+    Slice<T, SIZE> rows[ROWS], residuals[ROWS];
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+      rows[i].load(x + min(i, count - 1) * SIZE);  // rows past the last repeat it
+      if (POST_NORM) residuals[i].load(residual + min(i, count - 1) * SIZE);
+    }
+    if constexpr (POST_NORM) {
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) post_norm.measure(rows[i], moments[1][i]);
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) {
+        post_norm.apply(rows[i], moments[1][i], EPSILON, NORM_OFFSET);
+        rows[i].add(residuals[i]);
+        if (i < count) keep_sum(i, rows[i]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) norm.measure(rows[i], moments[0][i]);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+      norm.apply(rows[i], moments[0][i], EPSILON, NORM_OFFSET);
+      if (i < count) keep(i, rows[i]);
+    }
   }
 };

@@ -3,7 +3,6 @@
 // Each token races with an exponential clock seeded by (seed, output index, token), and the first to ring
 // wins. That needs no sort and no prefix sum, and a row draws the same token alone or in a verify block.
 
-constexpr int THREADS = 1024;
 constexpr float UNIT = 4294967296.0f;  // masses are summed in fixed point, so their order cannot matter
 
 DEVICE u64 mix(u64 x) {  // the SplitMix64 step
@@ -30,32 +29,43 @@ struct Bin {
   DEVICE u64 total() const { return u64(high) << 32 | low; }
 };
 
+template <int COUNT, class Term>
+DEVICE u64 sum_of(Term term) {
+  u64 sum = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) sum += term(i);
+  return sum;
+}
+
 // The highest rank such that the logits at or above it weigh at least `needed(total weight)`.
-// Found a byte at a time, from histograms.
+// Found a byte at a time, from histograms. Most logits share their first byte, so each bin has several copies.
 template <class Weigh, class Needed>
 DEVICE unsigned cutoff(const float* row, Weigh weigh, Needed needed) {
-  __shared__ Bin bins[256];
-  __shared__ u64 missing;
+  constexpr int COPIES = 8;
+  __shared__ Bin bins[256][COPIES];
+  __shared__ u64 weights[256], sixteens[16], missing;
   __shared__ unsigned found;
   unsigned prefix = 0;
+#pragma unroll 1
   for (int shift = 24; shift >= 0; shift -= 8) {
-    if (threadIdx.x < 256) bins[threadIdx.x] = {};
+    for (int i = threadIdx.x; i < 256 * COPIES; i += THREADS) bins[i / COPIES][i % COPIES] = {};
     __syncthreads();
-    for (int i = threadIdx.x; i < VOCAB; i += THREADS) {
-      const unsigned rank = rank_of(row[i]);
-      if (u64(rank ^ prefix) >> (shift + 8)) continue;
-      if (const u64 weight = weigh(row[i])) bins[rank >> shift & 255].add(weight);
-    }
+    each_logit(row, [&](float logit, int) {
+      const unsigned rank = rank_of(logit);
+      if ((rank ^ prefix) >> shift > 255) return;
+      if (const u64 weight = weigh(logit)) bins[rank >> shift & 255][threadIdx.x % COPIES].add(weight);
+    });
+    __syncthreads();
+    if (threadIdx.x < 256) weights[threadIdx.x] = sum_of<COPIES>([&](int i) { return bins[threadIdx.x][i].total(); });
+    __syncthreads();
+    if (threadIdx.x < 16) sixteens[threadIdx.x] = sum_of<16>([&](int i) { return weights[16 * threadIdx.x + i]; });
     __syncthreads();
     if (threadIdx.x == 0) {
-      if (shift == 24) {
-        u64 total = 0;
-        for (int bin = 0; bin < 256; bin++) total += bins[bin].total();
-        missing = needed(total);
-      }
+      u64 left = shift == 24 ? needed(sum_of<16>([&](int i) { return sixteens[i]; })) : missing;
       int bin = 255;
-      while (bin > 0 && bins[bin].total() < missing) missing -= bins[bin--].total();
-      found = prefix | unsigned(bin) << shift;
+      for (; bin > 15 && sixteens[bin / 16] < left; bin -= 16) left -= sixteens[bin / 16];
+      for (; bin > 0 && weights[bin] < left; bin--) left -= weights[bin];
+      missing = left, found = prefix | unsigned(bin) << shift;
     }
     __syncthreads();
     prefix = found;
@@ -96,12 +106,12 @@ KERNEL(THREADS) sample(
   const u64 stream = mix(mix(seed) + u64(state->count - state->prompt + place.index));
   Best best = no_best();
   float total = 0;
-  for (int i = threadIdx.x; i < VOCAB; i += THREADS) {
-    if (rank_of(row[i]) < lowest) continue;
-    const float uniform = fminf((float(unsigned(mix(stream + i) >> 32)) + 0.5f) / UNIT, 0.99999994f);
-    best.offer(scaled(row[i]) - logf(-log1pf(-uniform)), i);
-    total += expf(scaled(row[i]));
-  }
+  each_logit(row, [&](float logit, int token) {
+    if (rank_of(logit) < lowest) return;
+    const float uniform = fminf((float(unsigned(mix(stream + token) >> 32)) + 0.5f) / UNIT, 0.99999994f);
+    best.offer(scaled(logit) - logf(-log1pf(-uniform)), token);
+    total += expf(scaled(logit));
+  });
   best = block_best(best);
   total = block_sum(total);
 

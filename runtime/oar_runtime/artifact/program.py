@@ -67,6 +67,7 @@ class LaunchKernel:
     threads: int
     shared_bytes: int = 0
     overlaps: bool = False
+    blocks_per_sm: int = 0  # if not 0, the kernel is persistent, and a GPU fits the grid to itself
 
     @property
     def rows(self) -> int:
@@ -75,7 +76,8 @@ class LaunchKernel:
     @classmethod
     def of(cls, plugin: Plugin, args: tuple[View, ...]) -> "LaunchKernel":
         name = f"{plugin.name}-{hashlib.sha256(plugin.source().encode()).hexdigest()[:8]}"
-        return cls(name, plugin, args, plugin.grid, plugin.threads, plugin.shared_bytes, plugin.overlaps)
+        shape = plugin.grid, plugin.threads, plugin.shared_bytes, plugin.overlaps, plugin.blocks_per_sm
+        return cls(name, plugin, args, *shape)
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ def _step_to_json(step: Step) -> dict[str, Any]:
         case LaunchKernel():
             shape = {"grid": step.grid, "threads": step.threads}
             shape |= {"shared_bytes": step.shared_bytes, "overlaps": step.overlaps}
+            shape |= {"blocks_per_sm": step.blocks_per_sm}
             return {"kernel": step.kernel, "plugin": step.plugin.describe(), "args": step.args, **shape}
         case Copy():
             return {"copy": step.source, "to": step.target}
@@ -156,5 +159,5 @@ def _step_from_json(data: dict[str, Any]) -> Step:
     if "kernel" in data:
         plugin = from_description(data["plugin"])
         shape = tuple(data["grid"]), data["threads"], data.get("shared_bytes", 0), data.get("overlaps", False)
-        return LaunchKernel(data["kernel"], plugin, listed("args"), *shape)
+        return LaunchKernel(data["kernel"], plugin, listed("args"), *shape, data.get("blocks_per_sm", 0))
     return Copy(View(*data["copy"]), View(*data["to"]))

@@ -32,6 +32,7 @@ def test_a_layer_is_five_launches_and_reading_the_prompt_stays_on_tensorrt(artif
         "sample",
         "verify",
     ]
+    norms = 2 * 3 + 1  # which have launches of their own in a step of more than four rows
     launches = {name: program["fused_launches"] for name, program in inspected(built).items()}
     assert launches == dict.fromkeys(
         ("vision", "prefill", "draft_fill", "lanes_lookup", "top_logprobs")
@@ -39,12 +40,12 @@ def test_a_layer_is_five_launches_and_reading_the_prompt_stays_on_tensorrt(artif
         head=5,
         decode=23,
         verify_4=23,
-        verify=23,
-        lanes=23,
-        lanes_64=23,
-        draft=12,
+        verify=23 + norms,
+        lanes=23 + norms,
+        lanes_64=23 + norms,
+        draft=12 + 2,
         draft_next=12,
-        lanes_draft=15,
+        lanes_draft=15 + 2,
     )
     assert "fused step" not in oar_build("inspect", built).stdout
 

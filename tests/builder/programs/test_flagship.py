@@ -83,7 +83,9 @@ def test_8_bits_nearly_halve_a_steps_bytes_and_add_no_launch(inspected, scheme):
 @pytest.mark.parametrize("flags", [{}, {"quantize": "int8"}])
 def test_a_fused_step_has_five_launches_a_layer_and_needs_little_memory(inspected, flags):
     summary = inspected(**flags)
-    assert max(summary["programs"][name]["fused_launches"] for name in STEPS) <= 5 * LAYERS + 12
+    for name in STEPS:
+        norms = 0 if name in ("decode", "verify_4") else 2 * LAYERS + 1  # faster apart, from five rows on
+        assert summary["programs"][name]["fused_launches"] <= 5 * LAYERS + 12 + norms, name
     assert (
         summary["device_memory"]["buffers"] <= 30e6 + 5e6 + BATCH_DRAFTS
     )  # TensorRT's steps alone need 30 MB

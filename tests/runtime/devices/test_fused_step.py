@@ -18,7 +18,7 @@ from tests.support import scripted
 from tests.support.checkpoints import random_tensor
 from tests.support.commands import ROOT, assert_one_error, oar_run
 from tests.support.families import FAMILIES
-from tests.support.fused_cases import split_by_row_count
+from tests.support.fused_cases import rounded_by_row_count
 from tests.support.glm_ocr import write_glm
 from tests.support.oracle import assert_close, forced_trace, noise_image
 
@@ -91,10 +91,10 @@ def test_every_dense_family_passes_the_check_and_is_close_to_transformers(
 
 
 def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifact, cuda):
-    """Rows 60 to 75 are tried, and a new tile of keys begins at 64."""
+    """Rows 124 to 139 are tried, and a new tile of keys begins at 128."""
     with Engine.load(artifact("hpd-parsing", dtype="bf16"), "cuda", kernels="fused", lanes=4) as engine:
         device, rng = engine._device, np.random.default_rng(0)
-        request, buffers = engine.prepare(None, prompt="x" * 60), SequenceBuffers(device)
+        request, buffers = engine.prepare(None, prompt="x" * 124), SequenceBuffers(device)
         tokens = rng.integers(0, 256, 16).tolist()
 
         def started(seat, text):
@@ -103,13 +103,13 @@ def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifac
                 Lane(seat, 256 * seat),
             )
             list(prefill(buffers, None, seq, lane))
-            seq.tokens[60:], lane.ready = text, False
+            seq.tokens[124:], lane.ready = text, False
             return seq, lane
 
         def alone(rows):
             (seq, lane), logits = started(0, tokens), []
             for at in range(0, 16, rows):
-                buffers.upload(seq, lane, 60 + at + 1, drafts=rows - 1)
+                buffers.upload(seq, lane, 124 + at + 1, drafts=rows - 1)
                 device.run(device.capabilities.step_programs[rows])
                 logits.append(device.read("logits", rows))
             return np.concatenate(logits)
@@ -121,7 +121,7 @@ def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifac
             for seat in range(4):
                 text = tokens if seat == 2 else rng.integers(0, 256, 16).tolist()
                 seq, lane = started(seat, text)
-                buffers.upload(seq, lane, 61, drafts=15)
+                buffers.upload(seq, lane, 125, drafts=15)
                 lane.ready = True
                 buffers.take_alone(None)
             device.run("lanes")
@@ -153,8 +153,8 @@ def test_speculation_and_lanes_change_no_token_or_log_probability(near_ties, cud
     assert others[0].stats.drafted and others[2].stats.accepted > 20
 
 
-def test_that_test_fails_when_the_split_depends_on_the_row_count(near_ties, cuda, monkeypatch):
-    cuda.tamper = split_by_row_count
+def test_that_test_fails_when_rounding_depends_on_the_row_count(near_ties, cuda, monkeypatch):
+    cuda.tamper = rounded_by_row_count
     with Engine.load(near_ties, "cuda", kernels="fused", lanes=16) as engine:
         results = variations(engine, monkeypatch)
         plain = next(results)
@@ -192,6 +192,8 @@ def test_a_step_runs_no_engine_and_overlaps_its_launches_from_sm90_on(
         engine._device.wait()
         assert cuda.launched["engine"] == 0 and cuda.launched.total() == 3 * 5 + 8
         assert cuda.calls["cuLaunchKernelEx"] == overlapping
+        assert cuda.carveouts == ({"norm_rows": 100} if overlapping else {})
+        assert cuda.grids["matmul"] == cuda.grids["mma_attention"] == (1, cuda.gpu.multiprocessors, 1)
 
 
 def tokens_and_choice(path, **settings):
@@ -210,15 +212,15 @@ def replacing(old, new):
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [
-        (replacing("&& count > 8 * half", "&& !half"), "of verify is off"),
+        (replacing("i % 2 * 8 < BLOCK_ROWS &&", "i % 2 == 0 &&"), "of verify is off"),
         (
-            replacing("store_pack(keys + in_cache(slot), key), ", ""),
+            replacing("store_pack(in_cache(keys, slot, channel), key), ", ""),
             "layers.0.keys in step 2 of decode is off",
         ),
         (replacing("value *= float(scale);", UNSTEADY), "one after another"),
-        (split_by_row_count, "depend on the other rows"),
+        (rounded_by_row_count, "depend on the other rows"),
         pytest.param(
-            replacing("w = 0; w < WARPS; w++) (w <", "w = 1; w < WARPS; w++) (w <"),
+            replacing("w = 0; w < WARPS; w++) value", "w = 1; w < WARPS; w++) value"),
             "of head is off",
             marks=pytest.mark.slow,
         ),

@@ -47,6 +47,7 @@ class CudaDevice(Device):
         self._plans = Plans(artifact, info)
         self._places: dict[str, tuple[Allocation, int]] = {}  # by buffer or weight, with the byte offset
         self._architecture = suitability.best_cubin(artifact.manifest.kernel_targets, info)
+        self._can_overlap = (self._architecture or 0) >= MIN_PDL_ARCHITECTURE
         self._steps: dict[str, tuple[Step, ...]] = {}  # the list that each program runs
         self._functions: dict[str, Any] = {}
         self._contexts: dict[tuple[str, int, bool], Context] = {}  # by program, step, and whether for buckets
@@ -178,14 +179,13 @@ class CudaDevice(Device):
 
     def _load_kernel(self, step: LaunchKernel) -> Any:
         steps = (each for program in self.programs.values() for each in program.steps + program.fused)
-        sizes = (
-            each.shared_bytes
-            for each in steps
-            if isinstance(each, LaunchKernel) and each.kernel == step.kernel
-        )
-        return self.gpu.load(
-            self.artifact.kernel(step.kernel, self._architecture), step.plugin.name, max(sizes)
-        )
+        launches = [each for each in steps if isinstance(each, LaunchKernel)]
+        shared_bytes = max(each.shared_bytes for each in launches if each.kernel == step.kernel)
+        # A small kernel among persistent ones would keep them off its multiprocessors, by shrinking shared memory.
+        is_small = self._can_overlap and step.overlaps and not step.blocks_per_sm
+        prefer_shared = is_small and any(each.blocks_per_sm for each in launches)
+        image = self.artifact.kernel(step.kernel, self._architecture)
+        return self.gpu.load(image, step.plugin.name, shared_bytes, prefer_shared=prefer_shared)
 
     def _warm_up(self, name: str) -> None:
         """Runs a program of varying size on its generic kernels, and then at each bucket's size."""
@@ -224,9 +224,9 @@ class CudaDevice(Device):
 
     def _enqueue(self, program: str, dims: Dims) -> None:
         in_bucket = any(bucket.items() <= dims.items() for bucket in self._buckets.get(program, ()))
-        can_overlap, previous_overlaps = (self._architecture or 0) >= MIN_PDL_ARCHITECTURE, False
+        previous_overlaps = False
         for index, step in enumerate(self._steps[program]):
-            overlaps = can_overlap and isinstance(step, LaunchKernel) and step.overlaps
+            overlaps = self._can_overlap and isinstance(step, LaunchKernel) and step.overlaps
             self._enqueue_step(step, dims, (program, index, in_bucket), overlaps and previous_overlaps)
             previous_overlaps = overlaps
 

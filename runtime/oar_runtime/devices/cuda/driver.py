@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from oar_plugins.launch import Shape, allow_shared_bytes, launch
+from oar_plugins.launch import allow_shared_bytes, launch, prefer_shared_memory
+from oar_plugins.plugin import Plugin, persistent_grid
 
+from ...artifact.program import LaunchKernel
 from ...errors import DeviceError
 
 MIN_DRIVER = 13000
@@ -151,6 +153,8 @@ class Gpu:
     def __init__(self, info: GpuInfo) -> None:
         self.info = info
         self._device = call("cuDeviceGet", info.ordinal)
+        count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self._multiprocessors = call("cuDeviceGetAttribute", count, self._device)
         self._context = call("cuDevicePrimaryCtxRetain", self._device)
         self._owned = ExitStack()
         self._staged, self._has_read = 0, False
@@ -196,17 +200,24 @@ class Gpu:
         self._owned.callback(allocation.free)
         return allocation
 
-    def load(self, image: bytes, name: str, shared_bytes: int = 0) -> Any:
+    def load(self, image: bytes, name: str, shared_bytes: int = 0, *, prefer_shared: bool = False) -> Any:
         """Loads a kernel, which may then be launched with up to `shared_bytes` of dynamic shared memory."""
         module = call("cuModuleLoadData", np.frombuffer(image, np.uint8).ctypes.data)
         self._owned.callback(call, "cuModuleUnload", module)
         function = call("cuModuleGetFunction", module, name.encode())
         if shared_bytes:
             check("cuFuncSetAttribute", allow_shared_bytes(function, shared_bytes))
+        if prefer_shared:
+            check("cuFuncSetAttribute", prefer_shared_memory(function))
         return function
 
-    def launch(self, function: Any, shape: Shape, addresses: Sequence[int], *, overlap: bool = False) -> None:
-        check("cuLaunchKernel", launch(function, shape, addresses, self.stream, overlap=overlap))
+    def launch(
+        self, function: Any, shape: Plugin | LaunchKernel, addresses: Sequence[int], *, overlap: bool = False
+    ) -> None:
+        grid = shape.grid
+        if shape.blocks_per_sm:
+            grid = persistent_grid(grid[0], shape.blocks_per_sm, self._multiprocessors)
+        check("cuLaunchKernel", launch(function, shape, addresses, self.stream, overlap=overlap, grid=grid))
 
     def zero(self, allocation: Allocation) -> None:
         call("cuMemsetD8Async", allocation.address, 0, allocation.size, self.stream)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("oar")
 
-KEYS = 1100  # about what a page has, and enough for a block of the attention kernel to take a second tile
+KEYS = 2100  # about what a page has, and enough for a part of the attention kernel to have a second tile
 REPEATS = 5
 TOLERANCE = 0.1  # of a row's length. docs/generation.md says how far rounding alone moves a row.
 NOISE = 1.03  # times this close are equal
