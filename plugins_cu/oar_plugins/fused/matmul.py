@@ -12,8 +12,7 @@ from ..state import MAX_ROWS
 
 THREADS, BLOCK_ROWS = 256, 16
 NORMED_ROWS = 4  # that a block takes if it norms them. For more, a launch of `NormRows` first is faster.
-# What a block of any persistent kernel asks for. Two fit in an H100's multiprocessor and three do not, and with one
-# size for all, the split between shared memory and L1 never has to change.
+# What a block of a persistent kernel asks for. Two fit in an H100's multiprocessor, and three do not.
 SHARED_BYTES = 96 * 1024 + 512
 SPAN = 512  # the inputs in a tile of weights
 MAX_PROLOGUE_WIDTH = 2592  # of the rows that a matmul norms

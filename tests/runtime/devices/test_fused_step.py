@@ -192,7 +192,8 @@ def test_a_step_runs_no_engine_and_overlaps_its_launches_from_sm90_on(
         engine._device.wait()
         assert cuda.launched["engine"] == 0 and cuda.launched.total() == 3 * 5 + 8
         assert cuda.calls["cuLaunchKernelEx"] == overlapping
-        assert cuda.carveouts == ({"norm_rows": 100} if overlapping else {})
+        kernels = ("norm_rows", "matmul", "mma_attention") if overlapping else ()
+        assert cuda.carveouts == dict.fromkeys(kernels, 100)
         assert cuda.grids["matmul"] == cuda.grids["mma_attention"] == (1, cuda.gpu.multiprocessors, 1)
 
 

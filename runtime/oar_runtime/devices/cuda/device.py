@@ -181,9 +181,9 @@ class CudaDevice(Device):
         steps = (each for program in self.programs.values() for each in program.steps + program.fused)
         launches = [each for each in steps if isinstance(each, LaunchKernel)]
         shared_bytes = max(each.shared_bytes for each in launches if each.kernel == step.kernel)
-        # A small kernel among persistent ones would keep them off its multiprocessors, by shrinking shared memory.
-        is_small = self._can_overlap and step.overlaps and not step.blocks_per_sm
-        prefer_shared = is_small and any(each.blocks_per_sm for each in launches)
+        # Kernels that split shared memory and L1 differently cannot share a multiprocessor. Those of an older
+        # artifact, which are not persistent, need their L1.
+        prefer_shared = self._can_overlap and step.overlaps and any(each.blocks_per_sm for each in launches)
         image = self.artifact.kernel(step.kernel, self._architecture)
         return self.gpu.load(image, step.plugin.name, shared_bytes, prefer_shared=prefer_shared)
 
