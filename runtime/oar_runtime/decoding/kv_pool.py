@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .sequence import Lane, Sequence
 
-ALIGNMENT = 16  # rows; that keeps every address that prefill binds a multiple of 256 bytes
+ALIGNMENT = 32  # rows: a block of OpenVINO's cache. It also keeps prefill's addresses multiples of 256 bytes.
 HEADROOM = 384  # tokens that a sequence must have room to add, to be admitted or to be given a neighbour
 LOOKAHEAD = (
     80  # rows that two queued rounds may write: four verifications of 16, and a draft block beyond them

@@ -1,7 +1,8 @@
-"""The decode step's `Attention` kernel in OpenVINO's operations, and the indices that the host gives it.
+"""The decode step's `Attention` kernel as OpenVINO's PagedAttention, and the metadata that the host gives it.
 
-A graph cannot write to its inputs. So each layer gathers the live keys and values from the pool, puts the step's new
-rows among them and attends, and the host stores the new rows in the pool afterwards.
+PagedAttention takes sequences of tokens. It writes each token's key and value to the cache, and attends causally.
+A lane's rows, in the order of their slots, are one sequence. A row that sees later rows, as in diffusion, is also a
+sequence of its own: one token, with its query and with the key and value of the last row that it sees.
 """
 
 from collections.abc import Callable
@@ -11,43 +12,38 @@ import numpy as np
 
 from oar_plugins import Attention
 
-from ...artifact.program import POOLS, LaunchKernel, View
-from .library import TYPES, Value, cast, floats, integers, op, ov, reshape, take
-from .operations import MASKED
-
-KEY_BLOCK = 64  # lengths are rounded up to this, since a change of shape costs OpenVINO some planning
+from ...artifact.program import LaunchKernel, View
+from .library import TYPES, Value, as_output, cast, floats, integers, op, ov, reshape, take
+from .paged_cache import BLOCK_SIZE, BlockTables, PagedPool
 
 
 class Metadata(NamedTuple):
-    """One step's attention metadata, shared by its layers: arrays on the host, and parameters in the graph.
+    """One step's attention metadata, shared by its layers: arrays on the host, and parameters in the graph."""
 
-    A batch entry is one KV head of one sequence. Indices count heads, in a tensor flattened to [head, channel].
-    """
-
-    cosines: Value  # [row, 1, channel]
+    cosines: Value  # [token, channel of the queries, keys and values]
     sines: Value  # likewise, with the sign of each channel's partner
-    cached: Value  # [batch * key]: each key's place in the pool
-    fresh: Value  # [row, KV head]: each new key's place among those
-    queries: Value  # [batch, query]: each one's place among the step's; by head of the group, then by row
-    mask: Value  # [batch, query, key]
-    answers: Value  # [row, head]: each answer's place among the batch's
+    heads: Value  # [token, head of the queries, keys and values]: each one's place among the step's
+    answers: Value  # [row]: the token that has its answer
+    past_lens: Value  # [sequence]; this and the rest are PagedAttention's
+    subsequence_begins: Value  # [sequence + 1]
+    block_indices: Value
+    block_indices_begins: Value  # [sequence + 1]
+    max_context_len: Value
 
 
-def parameters(plugin: Attention, dtype: str) -> Metadata:
-    rotary = TYPES["fp32"], [-1, 1, plugin.head_dim]
-    shapes = [rotary, rotary, *((TYPES["int32"], shape) for shape in ([-1], [-1, plugin.kv_heads]))]
-    shapes += [(TYPES["int32"], [-1, -1]), (TYPES[dtype], [-1, -1, -1])]
-    shapes += [(TYPES["int32"], [-1, plugin.heads])]
-    return Metadata(*(op.parameter(ov.PartialShape(shape), kind) for kind, shape in shapes))
+def _heads(plugin: Attention) -> list[int]:
+    return [plugin.heads, plugin.kv_heads, plugin.kv_heads]
 
 
-def with_rows(metadata: Metadata, plugin: Attention) -> Metadata:
-    """The same values with the number of rows fixed, which spares OpenVINO planning for most of the graph."""
-    names = ("cosines", "sines", "fresh", "answers")
-    sizes = {name: getattr(metadata, name).get_partial_shape().get_min_shape()[1:] for name in names}
-    return metadata._replace(
-        **{name: reshape(getattr(metadata, name), plugin.rows, *sizes[name]) for name in names}
-    )
+def parameters(plugin: Attention) -> Metadata:
+    heads = sum(_heads(plugin))
+    shapes = [("fp32", [-1, heads * plugin.head_dim])] * 2 + [("int32", [-1, heads])]
+    shapes += [("int32", [-1])] * 5 + [("int32", [])]
+    return Metadata(*(op.parameter(ov.PartialShape(shape), TYPES[dtype]) for dtype, shape in shapes))
+
+
+def cache_shape(kv_heads: int, head_dim: int) -> list[int]:
+    return [-1, kv_heads, BLOCK_SIZE, head_dim]
 
 
 def _pairs(plugin: Attention) -> tuple[slice, slice]:
@@ -57,120 +53,115 @@ def _pairs(plugin: Attention) -> tuple[slice, slice]:
 
 def lower(
     plugin: Attention, metadata: Metadata, qkv: Value, norms: Value | None, pools: list[Value]
-) -> tuple[Value, list[Value]]:
-    """The kernel's output, and the new rows of the key pool and of the value pool."""
-    kind, size, counts = qkv.get_element_type(), plugin.head_dim, [plugin.heads, plugin.kv_heads]
-
-    def split(x: Value, *sizes: int) -> list[Value]:
-        return list(op.variadic_split(x, integers(1), integers(sizes)).outputs())
+) -> Value:
+    """The kernel's output. Values go through the norm and the rotation unchanged, which saves splitting twice."""
+    size, counts = plugin.head_dim, _heads(plugin)
+    width = sum(counts) * size
 
     def normalize(x: Value) -> Value:
+        x, kinds = reshape(x, 0, sum(counts), size), np.repeat([0, 1, 2], counts)
         weights = op.add(cast(norms, TYPES["fp32"]), floats(plugin.norm_offset))
         variance = op.add(op.reduce_mean(op.multiply(x, x), integers([2]), True), floats(plugin.epsilon))
-        return op.multiply(
-            op.divide(x, op.sqrt(variance)), take(weights, integers(np.repeat([0, 1], counts)))
-        )
+        normed = op.multiply(op.divide(x, op.sqrt(variance)), take(weights, integers(kinds % 2)))
+        return reshape(op.select(op.constant(kinds[:, None] == 2), x, normed), 0, width)
 
     def rotate(x: Value) -> Value:
-        (first, second), partners = _pairs(plugin), np.arange(size)
-        partners[first], partners[second] = np.arange(size)[second], np.arange(size)[first]
-        swapped = take(x, integers(partners), 2)
+        (first, second), channels = _pairs(plugin), np.arange(width).reshape(-1, size)
+        partners = channels.copy()
+        partners[:, first], partners[:, second] = channels[:, second], channels[:, first]
+        swapped = take(x, integers(partners.ravel()), 1)
         return op.add(op.multiply(x, metadata.cosines), op.multiply(swapped, metadata.sines))
 
-    both, new_values = split(
-        reshape(qkv, 0, sum(counts) + plugin.kv_heads, size), sum(counts), plugin.kv_heads
-    )
-    both = cast(both, TYPES["fp32"])
+    x = cast(reshape(take(reshape(qkv, -1, size), metadata.heads), 0, width), TYPES["fp32"])
     stages = [normalize] * plugin.normed + [rotate] * bool(plugin.rotary_dim)
     for stage in stages if plugin.norm_first else stages[::-1]:
-        both = stage(both)
-    both = op.multiply(both, floats(np.repeat([plugin.scale, 1], counts)[:, None]))
-    queries, new_keys = split(cast(both, kind), *counts)
+        x = stage(x)
+    parts = op.variadic_split(cast(x, qkv.get_element_type()), integers(1), integers(counts * np.array(size)))
+    return take(_paged_attention(plugin, [*parts.outputs(), *pools], metadata), metadata.answers)
 
-    shape = op.concat([take(op.shape_of(metadata.mask), integers([0, 2])), integers([size])], 0)
-    keys, values = (
-        op.reshape(
-            op.scatter_update(
-                take(reshape(pool, -1, size), metadata.cached), metadata.fresh, new, integers(0)
-            ),
-            shape,
-            False,
-        )
-        for pool, new in zip(pools, (new_keys, new_values), strict=True)
-    )
-    scores = op.matmul(take(reshape(queries, -1, size), metadata.queries), keys, False, True)
-    answers = op.matmul(op.softmax(op.add(scores, metadata.mask), 2), values, False, False)
-    output = reshape(take(reshape(answers, -1, size), metadata.answers), 0, plugin.heads * size)
-    return output, [new_keys, new_values]
+
+def _paged_attention(plugin: Attention, operands: list[Value], metadata: Metadata) -> Value:
+    """The operation is not in an opset, and its inputs are those of OpenVINO 2026.5. Most turn on what we lack."""
+    zero, no_integers, no_floats = op.constant(np.int32(0)), op.constant(np.zeros(0, np.int32)), floats([])
+    inputs = [*operands, *metadata[4:8], floats(plugin.scale)]
+    inputs += [zero, no_floats, metadata.max_context_len, no_integers]  # a window, ALiBi, and summed scores
+    inputs += [no_integers, no_integers, no_floats]  # rotation of the cache
+    inputs += [no_floats, zero, zero, floats(np.zeros([0] * 4))]  # XAttention, and sinks
+    inputs += [zero, no_integers, no_integers, no_integers]  # eviction
+    inputs += [no_integers, op.constant(np.zeros(0, np.uint8)), no_integers]  # token types, and a tree's mask
+    node = ov.op._PagedAttentionExtension(list(map(as_output, inputs)))
+    for kind in "kv":
+        node.get_rt_info()[f"num_{kind}_heads"] = plugin.kv_heads
+        node.get_rt_info()[f"{kind}_head_size"] = plugin.head_dim
+    return node.output(0)
+
+
+def idle(plugin: Attention) -> Metadata:
+    """The metadata of a step with no rows. It has one token, since PagedAttention gives no shape for none."""
+    heads = sum(_heads(plugin))
+    angles = np.zeros((1, heads * plugin.head_dim), np.float32)
+    lists: list[Any] = [[[0] * heads], [], [0], [0, 1], [0], [0, 1], 1]
+    return Metadata(angles, angles, *(np.array(each, np.int32) for each in lists))
 
 
 class Step:
     """The host's part in a subgraph's attention layers, which all have the same sizes and rows."""
 
-    def __init__(self, launches: list[LaunchKernel], array_of: Callable[[View], np.ndarray]) -> None:
-        first = launches[0]
-        self._plugin: Any = first.plugin
-        self._rows = array_of(first.args[1])
+    def __init__(
+        self, launch: LaunchKernel, array_of: Callable[[View], np.ndarray], pools: list[PagedPool]
+    ) -> None:
+        plugin: Any = launch.plugin
+        self._rows, self._pools = array_of(launch.args[1]), pools
         self._tables = [
-            array_of(view)
-            for param, view in zip(first.plugin.params, first.args, strict=True)
-            if param.lookup
+            array_of(view) for param, view in zip(plugin.params, launch.args, strict=True) if param.lookup
         ]
-        self._pools = [
-            array_of(view) for launch in launches for view in launch.args if view.buffer.endswith(POOLS)
-        ]
+        self._kinds = np.repeat([0, 1, 2], _heads(plugin))  # of each head: a query's, a key's or a value's
+        self._heads = np.arange(len(self._kinds), dtype=np.int32)
+        self._size, self._pairs = plugin.head_dim, _pairs(plugin)
 
-    def metadata(self) -> tuple[Metadata, slice]:
-        """The metadata of the rows that are staged, and the span of the pool that its indices count from."""
-        return _metadata(self._plugin, self._rows, self._tables, self._pools[0].dtype)
+    def prepare(self) -> tuple[Metadata, BlockTables]:
+        """The metadata of the rows that are staged, and the block tables to copy back from after the step."""
+        rows, tables = self._rows.tolist(), BlockTables(self._pools)
+        lanes: dict[int, dict[int, int]] = {}  # each one's rows, by slot
+        for row, (_, slot, visible, _, lane, _, _) in enumerate(rows):
+            if visible:
+                lanes.setdefault(lane, {})[slot] = row
+        tokens: list[tuple[int, int, int]] = []  # the rows of each one's query, key and value
+        answers, pasts, begins, blocks, block_begins = [0] * len(rows), [], [0], [], [0]
 
-    def store(self, new: np.ndarray) -> None:
-        """Puts the step's new keys and values, [row, pool and KV head, channel], in the pools."""
-        start, slot, visible, *_ = self._rows.T
-        places, new = (start + slot)[visible > 0], new[visible > 0]
-        by_pool = new.reshape(len(new), len(self._pools), *self._pools[0].shape[1:]).swapaxes(0, 1)
-        for pool, rows in zip(self._pools, by_pool, strict=True):
-            pool[places] = rows
+        def add_sequence(pairs: list[tuple[int, int]], past: int, table: list[int]) -> None:
+            for query, key in pairs:
+                answers[query] = len(tokens)
+                tokens.append((query, key, key))
+            pasts.append(past)
+            begins.append(len(tokens))
+            blocks.extend(table)
+            block_begins.append(len(blocks))
 
+        for by_slot in lanes.values():
+            cached, end = min(by_slot), max(by_slot) + 1
+            start, *_, shared, shared_start = rows[by_slot[cached]]
+            table = tables.add(start, shared, shared_start, cached, end)
+            add_sequence([(by_slot[slot],) * 2 for slot in range(cached, end)], cached, table)
+            # A row that sees no new key is there only to fill the cache, and nothing reads its answer.
+            for slot, row in by_slot.items():
+                if (last := rows[row][2] - 1) != slot and last >= cached:
+                    add_sequence([(row, by_slot[last])], last, table[: last // BLOCK_SIZE + 1])
+        if not tokens:
+            add_sequence([(0, 0)], 0, list(tables.take_spare(1)))
 
-def _metadata(
-    plugin: Attention, rows: np.ndarray, tables: list[np.ndarray], dtype: np.dtype
-) -> tuple[Metadata, slice]:
-    start, slot, visible, position, lane, shared, shared_start = rows.T
-    live, kv_heads, group = visible > 0, plugin.kv_heads, plugin.heads // plugin.kv_heads
-    members = [np.flatnonzero(live & (lane == each)) for each in np.unique(lane[live])] or [np.zeros(1, int)]
-    width = max(map(len, members))
-    needed = max(visible.max(), slot.max() + 1) + 1  # unused rows put their keys in the last place
-    length = -(-needed // KEY_BLOCK) * KEY_BLOCK
+        sources = np.array(tokens, np.int32)[:, self._kinds]
+        longest = max((max(by_slot) + 1 for by_slot in lanes.values()), default=1)
+        lists = answers, pasts, begins, blocks, block_begins, longest
+        arrays = sources * np.int32(len(self._heads)) + self._heads, *(np.array(x, np.int32) for x in lists)
+        return Metadata(*self._rotation(self._rows[sources, 3]), *arrays), tables
 
-    chosen, (sequence, order) = (
-        np.empty((len(members), width), np.int32),
-        np.zeros((2, len(rows), 1), np.int32),
-    )
-    for number, mine in enumerate(members):
-        chosen[number] = np.resize(mine, width)
-        sequence[mine], order[mine, 0] = number, range(len(mine))
-    first, slots = chosen[:, :1], np.arange(length, dtype=np.int32)
-    # Hidden keys are copies of the first, since the rest of the pool may hold another request's NaN.
-    cached = np.where(slots < slot[chosen].min(1, keepdims=True), slots, 0)
-    cached += np.where(cached < shared[first], shared_start[first], start[first])
-    span = slice(cached.min(), (cached.max() // KEY_BLOCK + 1) * KEY_BLOCK)
-
-    cosines, sines = np.zeros((2, len(rows), 1, plugin.head_dim), np.float32)
-    cosines[:] = 1
-    for channels, sign in zip(_pairs(plugin), (-1, 1), strict=True) if tables else ():
-        cosines[:, 0, channels], sines[:, 0, channels] = tables[0][position], sign * tables[1][position]
-    each_kv, each_head = np.arange(kv_heads, dtype=np.int32), np.arange(plugin.heads, dtype=np.int32)
-    mask = np.where(slots < visible[chosen][..., None], np.float32(0), np.float32(MASKED)).astype(dtype)
-    metadata = Metadata(
-        cosines,
-        sines,
-        ((cached - span.start)[:, None] * kv_heads + each_kv[:, None]).reshape(-1),
-        ((sequence * kv_heads + each_kv) * length + np.where(live, slot, length - 1)[:, None]).astype(
-            np.int32
-        ),
-        (chosen[:, None] * plugin.heads + each_head[:, None]).reshape(-1, group * width),
-        np.tile(mask, (1, group, 1)).repeat(kv_heads, 0),
-        (sequence * plugin.heads + each_head) * width + order,
-    )
-    return metadata, span
+    def _rotation(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cosines, sines = np.zeros((2, *positions.shape, self._size), np.float32)
+        cosines[:] = 1
+        if self._tables:
+            rotated, (first, second) = np.s_[: np.searchsorted(self._kinds, 2)], self._pairs
+            cosine, sine = (table[positions[:, rotated]] for table in self._tables)
+            cosines[:, rotated, first] = cosines[:, rotated, second] = cosine
+            sines[:, rotated, first], sines[:, rotated, second] = -sine, sine
+        return cosines.reshape(len(positions), -1), sines.reshape(len(positions), -1)

@@ -1,6 +1,7 @@
 """The `openvino` device: subgraphs run in OpenVINO, and the small kernels between them as their NumPy twins."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,16 +11,17 @@ import numpy as np
 from oar_plugins.dtypes import DTYPES
 
 from ...artifact import Artifact
-from ...artifact.program import SELF_TEST, Dims, LaunchKernel, Step, View
+from ...artifact.program import POOLS, SELF_TEST, Copy, Dims, LaunchKernel, Step, View
 from ...errors import DeviceError
 from ..base import Kernels
 from ..cores import default_threads
 from ..cpu import threads as blas
 from ..cpu.device import CpuDevice
 from . import experts, library, model_cache, weights
-from .lowering import Lowering, computed_in, upcasts_weights
+from .lowering import Lowering, computed_in, has_attention, upcasts_weights
+from .paged_cache import PagedPool
 from .runner import ModelRunner
-from .subgraphs import Partitioner, Subgraph, group
+from .subgraphs import Partitioner, Subgraph, arrange
 
 
 class OpenVinoDevice(CpuDevice):
@@ -36,21 +38,28 @@ class OpenVinoDevice(CpuDevice):
             # With `dynamic`, each value keeps the type that it has on a GPU.
             "INFERENCE_PRECISION_HINT": "dynamic" if self._bf16 else "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # 8-bit weights do not make the activations 8-bit
+            "KV_CACHE_PRECISION": "bf16" if self._bf16 else "f32",
             "INFERENCE_NUM_THREADS": self.threads,
             "ENABLE_HYPER_THREADING": threads is not None,  # by default, at most one thread a physical core
             "ENABLE_CPU_PINNING": False,  # other processes may share these cores
             "CPU_RUNTIME_CACHE_CAPACITY": 64,  # by default it keeps megabytes of code for every image size
         }
-        self._partitioner = Partitioner(artifact, self.dtype)
-        self._parts = {
-            name: list(self._partitioner.partition(name)) for name in self.programs if name != SELF_TEST
+        self._pools = {
+            name: PagedPool(shape, self._arrays.pop(name).dtype, self.lanes)
+            for name, (_, shape) in self.buffers.items()
+            if name.endswith(POOLS)
         }
+        self._partitioner = Partitioner(artifact, self.dtype)
+        self._parts, self._groups = arrange(
+            self._partitioner, [name for name in self.programs if name != SELF_TEST]
+        )
         subgraphs = [part for parts in self._parts.values() for part in parts if isinstance(part, Subgraph)]
-        self._groups = group(subgraphs)
         self._group_of = {
             each: i for i, model in enumerate(self._groups) for branch in model for each in branch
         }
         self._models: dict[int, ModelRunner] = {}
+        self._compiler = ThreadPoolExecutor(1, "oar-compile")
+        self._compiling: dict[int, Future[Any]] = {}
         self._experts = experts.ChunkRunner(self._config)
         # The programs that leave a second copy of packed weights in memory: at their first run, and at every run.
         packed = {name for each in subgraphs for name in each.packed}
@@ -61,7 +70,21 @@ class OpenVinoDevice(CpuDevice):
         """BLAS's threads would spin after a twin's matmul, on the cores that OpenVINO needs."""
         return blas.limited(1)
 
+    def write(self, buffer: str, rows: np.ndarray, at: int = 0) -> None:
+        if buffer not in self._pools:
+            return super().write(buffer, rows, at)
+        self._pools[buffer][at : at + len(rows)] = rows
+
+    def read(self, buffer: str, rows: int | None = None, at: int = 0) -> np.ndarray:
+        if buffer not in self._pools:
+            return super().read(buffer, rows, at)
+        return self._pools[buffer][at : None if rows is None else at + rows]
+
     def run(self, program: str, **dims: int) -> None:
+        if program.startswith("vision"):
+            self._compile_ahead()
+        if program in self._rereading:  # so that the tower's pages are not resident beside these
+            weights.release_pages(self.artifact)
         try:
             super().run(program, **dims)
         except RuntimeError as error:  # OpenVINO raises no other kind
@@ -74,8 +97,11 @@ class OpenVinoDevice(CpuDevice):
             weights.release_pages(self.artifact)
 
     def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
+        self._compiling.clear()
         super().close()
         self._models.clear()
+        self._pools.clear()
         self._experts.close()
 
     def _programs_with(self, holds: Callable[[Subgraph], bool]) -> set[str]:
@@ -90,7 +116,7 @@ class OpenVinoDevice(CpuDevice):
 
     def _actions(self, program: str, dims: Dims) -> list[Callable[[], None]]:
         return [
-            self._runner(self._group_of[part]).bind(part, partial(self._view, dims=dims))
+            self._runner(self._group_of[part]).bind(part, dims, partial(self._view, dims=dims), self._pools)
             if isinstance(part, Subgraph)
             else self._bind(part, dims)
             for part in self._parts[program]
@@ -99,25 +125,38 @@ class OpenVinoDevice(CpuDevice):
     def _bind(self, step: Step, dims: Dims) -> Callable[[], None]:
         if isinstance(step, LaunchKernel) and isinstance(step.plugin, experts.Grouped):
             return partial(self._experts.run, step.plugin, *(self._view(view, dims) for view in step.args))
+        if isinstance(step, Copy) and step.target.buffer in self._pools:
+            source, pool = self._view(step.source, dims), self._pools[step.target.buffer]
+            return partial(pool.__setitem__, step.target.span(dims), source)
         return super()._bind(step, dims)
 
     def _view(self, view: View, dims: Dims, lookup: bool = True) -> np.ndarray:
         """No weight is widened."""
         return super()._view(view, dims, True)
 
-    def _runner(self, number: int) -> ModelRunner:
+    def _compile_ahead(self) -> None:
+        """Compiles the decode step beside the tower's work. It is not cached, and compiling takes only one core."""
+        parts = self._parts[self.capabilities.plain_step]
+        for number in (self._group_of[part] for part in parts if isinstance(part, Subgraph)):
+            if number not in self._models and number not in self._compiling:
+                self._compiling[number] = self._compiler.submit(self._compile, number)
+
+    def _compile(self, number: int) -> Any:
         branches = self._groups[number]
 
         def lower() -> Any:
             constants = weights.constants(self.artifact)
-            lowering = Lowering(self.artifact, self._partitioner.network, constants, self._bf16)
-            return lowering.model(branches)
+            return Lowering(self.artifact, self._partitioner.network, constants, self._bf16).model(branches)
 
+        # OpenVINO cannot import its own export of PagedAttention, and would import upcast weights as float32.
+        if has_attention(branches) or upcasts_weights(self.artifact, branches, self._bf16):
+            return library.core().compile_model(lower(), "CPU", self._config)
+        return model_cache.compiled(self.artifact, number, lower, self._config)
+
+    def _runner(self, number: int) -> ModelRunner:
         if number not in self._models:
-            if upcasts_weights(self.artifact, branches, self._bf16):  # a cached one would hold float32
-                model = library.core().compile_model(lower(), "CPU", self._config)
-            else:
-                model = model_cache.compiled(self.artifact, number, lower, self._config)
+            branches, ahead = self._groups[number], self._compiling.pop(number, None)
+            model = ahead.result() if ahead else self._compile(number)
             inputs = enumerate(branches[0][0].inputs)
             own = {i: self._view(view, {}) for i, view in inputs if self.artifact.is_whole_weight(view)}
             self._models[number] = ModelRunner(model, branches, own)

@@ -62,7 +62,7 @@ def infer(request: Any) -> None:
 
 
 def as_tensor(array: np.ndarray) -> Any:
-    """A tensor that shares a contiguous array's memory, and keeps it alive."""
+    """A tensor that shares a contiguous array's memory. It keeps that alive, and a request does not."""
     kind, shape = _BY_NUMPY[array.dtype], ov.Shape(array.shape)
     return ov.Tensor(array.reshape(-1).view(np.uint8), shape, kind) if array.size else ov.Tensor(kind, shape)
 
@@ -70,6 +70,11 @@ def as_tensor(array: np.ndarray) -> Any:
 def as_array(tensor: Any) -> np.ndarray:
     """An array that shares a tensor's memory. OpenVINO itself would present bf16 as float16."""
     return np.asarray(tensor.data).view(_TO_NUMPY[tensor.element_type])
+
+
+def as_output(x: Value) -> Value:
+    """Most of OpenVINO's functions take a node for its only output, and a few do not."""
+    return x.output(0) if isinstance(x, ov.Node) else x
 
 
 def integers(values: Any) -> Value:

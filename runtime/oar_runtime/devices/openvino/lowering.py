@@ -12,12 +12,12 @@ from oar_plugins.experts import ExpertsDown, ExpertsUp
 
 from ...artifact import Artifact
 from ...artifact.network import Network
-from ...artifact.program import POOLS, RunEngine, View
+from ...artifact.program import RunEngine, View
 from ..cpu.interpreter import widen
 from . import attention, experts
-from .library import TYPES, Value, cast, floats, op, ov, reshape
+from .library import TYPES, Value, as_output, cast, floats, op, ov, reshape
 from .operations import LOWERINGS
-from .subgraphs import Branch, Subgraph, reads_and_writes
+from .subgraphs import Branch, Subgraph, is_gated, is_whole_pool, reads_and_writes
 
 
 def computed_in(dtype: str, bf16: bool) -> str:
@@ -29,6 +29,10 @@ def upcasts_weights(artifact: Artifact, branches: list[Branch], bf16: bool) -> b
     """Whether a model's matmuls upcast packed 16-bit weights to float32."""
     dtypes = {artifact.specs[name].dtype for branch in branches for name in branch[0].packed}
     return any(dtype in HALF_PRECISION and computed_in(dtype, bf16) == "fp32" for dtype in dtypes)
+
+
+def has_attention(branches: list[Branch]) -> bool:
+    return any(branch[0].attention for branch in branches)
 
 
 @dataclass(frozen=True)
@@ -49,29 +53,30 @@ class Lowering:
                 chosen = op.equal(selector, op.constant(np.int32(number)))
                 inputs, outputs = _conditional(chosen, inputs, outputs)
             parameters, results = parameters + inputs, results + outputs
-        sinks = [_language_model_marker()] if upcasts_weights(self.artifact, branches, self.bf16) else []
+        needs_marker = upcasts_weights(self.artifact, branches, self.bf16) and not has_attention(branches)
+        sinks = [_language_model_marker()] if needs_marker else []
         return ov.Model([op.result(each) for each in results], sinks, [*parameters, selector])
 
     def _type(self, dtype: str) -> Any:
         return TYPES[computed_in(dtype, self.bf16)]
 
     def _branch(self, subgraph: Subgraph, *, any_rows: bool) -> tuple[list[Value], list[Value]]:
-        """A subgraph's parameters and results. With attention, the last result is the new keys and values."""
-        parameters, values, new_rows = list[Value](), dict[View, Value](), list[Value]()
+        """A subgraph's parameters and results."""
+        parameters, values = list[Value](), dict[View, Value]()
         for view in subgraph.inputs:
             is_weight, (dtype, (_, *shape)) = view.buffer in self.weights, self.artifact.specs[view.buffer]
             # OpenVINO would allocate a parameter of fixed size before it is given ours, so a reshape fixes it.
-            value = op.parameter(
-                ov.PartialShape([-1, *shape]), TYPES[dtype] if is_weight else self._type(dtype)
-            )
+            declared = attention.cache_shape(*shape) if is_whole_pool(view) else [-1, *shape]
+            value = op.parameter(ov.PartialShape(declared), TYPES[dtype] if is_weight else self._type(dtype))
             parameters.append(value)
-            if isinstance(view.rows, int) and not view.buffer.endswith(POOLS) and (is_weight or not any_rows):
+            if isinstance(view.rows, int) and not is_whole_pool(view) and (is_weight or not any_rows):
                 value = reshape(value, view.rows, *shape)
             values[view] = value
         if subgraph.attention:
             first: Any = subgraph.attention[0].plugin
-            parameters += (metadata := attention.parameters(first, computed_in(first.dtype, self.bf16)))
-            metadata = metadata if any_rows else attention.with_rows(metadata, first)
+            parameters += (metadata := attention.parameters(first))
+            if not any_rows:  # a fixed number of rows spares OpenVINO planning for most of the graph
+                metadata = metadata._replace(answers=reshape(metadata.answers, first.rows))
         for step in subgraph.steps:
             reads, writes = reads_and_writes(step)
             operands = [values[view] if view in values else self.weights[view.buffer] for view in reads]
@@ -83,11 +88,9 @@ class Lowering:
                 results = experts.down(step.plugin, *operands)
             elif isinstance(step.plugin, Attention):
                 norms = operands[-3] if step.plugin.normed else None
-                output, rows = attention.lower(step.plugin, metadata, operands[0], norms, operands[-2:])
-                results, new_rows = [output], new_rows + rows
+                results = [attention.lower(step.plugin, metadata, operands[0], norms, operands[-2:])]
             values |= zip(writes, results, strict=True)
-        outputs = [values[view] for view in subgraph.outputs]
-        return parameters, outputs + ([op.concat(new_rows, 1)] if new_rows else [])
+        return parameters, [values[view] for view in subgraph.outputs]
 
     def _network(self, step: RunEngine, inputs: list[Value], subgraph: Subgraph) -> list[Value]:
         network, values = self.network(step.engine), list(inputs)
@@ -136,7 +139,7 @@ def _residuals(network: Network) -> set[int]:
 
 
 def _language_model_marker() -> Value:
-    """A dummy stateful attention, which makes OpenVINO treat the model as a language model.
+    """A dummy stateful attention, which makes OpenVINO treat a model with no PagedAttention as a language model.
 
     For any other model, OpenVINO 2026.5 widens 16-bit weights to float32 as it repacks them. Its export drops this
     attention, so such a model cannot be cached.
@@ -148,26 +151,25 @@ def _language_model_marker() -> Value:
     return op.assign(op.scaled_dot_product_attention(value, value, value), variable)
 
 
-def is_gated(branches: list[Branch], number: int) -> bool:
-    """Whether a branch lies in an `If`, which copies its inputs. The decode step is skipped by having no rows."""
-    return len(branches) > 1 and (number > 0 or len(branches[0]) == 1)
-
-
 def _conditional(
     condition: Value, parameters: list[Value], outputs: list[Value]
 ) -> tuple[list[Value], list[Value]]:
     """The same graph inside an `If`, which gives zeros when it does not run."""
-    results = [op.result(each) for each in outputs]
-    zeros = (
-        op.constant(np.zeros([1] * len(each.get_output_partial_shape(0)), np.float32)) for each in results
-    )
-    empties = [
-        op.result(cast(zero, each.get_element_type())) for zero, each in zip(zeros, results, strict=True)
+    ranks = (len(as_output(each).get_partial_shape()) for each in outputs)
+    zeros = [
+        cast(floats(np.zeros([1] * rank)), each.get_element_type())
+        for rank, each in zip(ranks, outputs, strict=True)
     ]
+    # The graph is joined to its results last, since OpenVINO checks a whole body for each input and output.
+    results, empties = ([op.result(each) for each in zeros] for _ in range(2))
     gate = op.if_op(condition.output(0))
     gate.set_then_body(ov.Model(results, parameters))
     gate.set_else_body(ov.Model(empties, []))
     outer = [op.parameter(each.get_partial_shape(), each.get_element_type()) for each in parameters]
     for given, taken in zip(outer, parameters, strict=True):
         gate.set_input(given.output(0), taken, None)
-    return outer, [gate.set_output(*pair) for pair in zip(results, empties, strict=True)]
+    gated = [gate.set_output(*pair) for pair in zip(results, empties, strict=True)]
+    for result, value in zip(results, outputs, strict=True):
+        result.input(0).replace_source_output(as_output(value))
+    gate.validate_and_infer_types()
+    return outer, gated

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...artifact.network import Node
-from .library import TYPES, Value, cast, floats, integers, op, reshape, take
+from .library import TYPES, Value, as_output, cast, floats, integers, op, reshape, take
 
 MASKED = -1e30  # added to a hidden score; finite, so that a row that sees nothing gives no NaN
 
@@ -129,8 +129,7 @@ def attention(node: Node, queries: Value, keys: Value, values: Value, mask: Valu
 
 
 def _size(x: Value, axis: int) -> int:
-    output = x.output(0) if hasattr(x, "output") else x
-    return int(output.get_partial_shape()[axis].get_length())
+    return int(as_output(x).get_partial_shape()[axis].get_length())
 
 
 def convolution(node: Node, x: Value, kernel: Value, bias: Value) -> Value:

@@ -15,7 +15,7 @@ from oar_plugins.dtypes import HALF_PRECISION
 from oar_plugins.experts import ExpertsDown, ExpertsUp
 
 from ...artifact import Artifact
-from ...artifact.program import TEMPORARY, Copy, LaunchKernel, RunEngine, Step, View
+from ...artifact.program import POOLS, TEMPORARY, Copy, LaunchKernel, RunEngine, Step, View
 
 LOWERED = (Attention, ExpertsUp, ExpertsDown)  # the other kernels run as their twins, between subgraphs
 
@@ -31,9 +31,7 @@ class Subgraph:
 
     @property
     def attention(self) -> list[LaunchKernel]:
-        return [
-            step for step in self.steps if isinstance(step, LaunchKernel) and type(step.plugin) is Attention
-        ]
+        return [step for step in self.steps if isinstance(step, LaunchKernel) and _is_attention(step)]
 
     def covers(self, other: "Subgraph") -> bool:
         """Whether it computes all that another does, from inputs of the same kinds."""
@@ -51,6 +49,15 @@ def reads_and_writes(step: Step) -> tuple[list[View], list[View]]:
             pairs = list(zip(step.plugin.params, step.args, strict=True))
             reads = [view for param, view in pairs if param.role in ("in", "update")]
             return reads, [view for param, view in pairs if param.role == "out"]
+
+
+def is_whole_pool(view: View) -> bool:
+    """Whether a view is an attention kernel's, of a pool of the KV cache. A network's views are of a few rows."""
+    return view.buffer.endswith(POOLS) and isinstance(view.rows, int)
+
+
+def _is_attention(step: Step) -> bool:
+    return isinstance(step, LaunchKernel) and type(step.plugin) is Attention
 
 
 def _is_lowered(step: Step) -> bool:
@@ -75,11 +82,15 @@ class Partitioner:
         static = [program for program in artifact.manifest.programs.values() if program.static]
         self._decode_matrices = {view.buffer for program in static for view in self._matrices(program.steps)}
 
-    def partition(self, program: str) -> Iterator[Subgraph | Step]:
+    def partition(self, program: str, *, cut_at_attention: bool = False) -> Iterator[Subgraph | Step]:
         """A program as subgraphs, and the steps between them that NumPy computes."""
+
+        def kind(step: Step) -> tuple[bool, bool]:
+            return _is_lowered(step), cut_at_attention and _is_attention(step)
+
         whole, done = self.artifact.manifest.programs[program], 0
         steps = whole.steps
-        for lowered, run in itertools.groupby(steps, _is_lowered):
+        for (lowered, _), run in itertools.groupby(steps, kind):
             done += len(part := list(run))
             yield from [self._subgraph(part, steps[done:], whole.static)] if lowered else part
 
@@ -164,3 +175,27 @@ def group(subgraphs: list[Subgraph]) -> list[list[Branch]]:
         sharing = [model for model in models if any(branch[0].packed & other[0].packed for other in model)]
         models = [*(model for model in models if model not in sharing), [*itertools.chain(*sharing), branch]]
     return [sorted(model, key=lambda branch: -len(branch)) for model in models]
+
+
+def is_gated(branches: list[Branch], number: int) -> bool:
+    """Whether a branch lies in an `If`, which copies its inputs. The decode step is skipped by having no rows."""
+    return len(branches) > 1 and (number > 0 or len(branches[0]) == 1)
+
+
+def arrange(
+    partitioner: Partitioner, programs: list[str]
+) -> tuple[dict[str, list[Subgraph | Step]], list[list[Branch]]]:
+    """Each program's parts, and the compiled models.
+
+    Attention in an `If` would write to a copy of the KV cache. So a program that has it there, as a draft model's
+    does, is cut at its attention, which then has a model of its own.
+    """
+    parts = {name: list(partitioner.partition(name)) for name in programs}
+    while True:
+        models = group([part for each in parts.values() for part in each if isinstance(part, Subgraph)])
+        gated = [branch for model in models for i, branch in enumerate(model) if is_gated(model, i)]
+        misplaced = [subgraph for branch in gated for subgraph in branch if subgraph.attention]
+        if not misplaced:
+            return parts, models
+        for name in (name for name in programs if any(part in misplaced for part in parts[name])):
+            parts[name] = list(partitioner.partition(name, cut_at_attention=True))
