@@ -19,7 +19,7 @@ class MmaAttention(Attention):
     """`Attention` on tensor cores, for 16-bit types. It reads a lane's keys once for several of its rows.
 
     It is batch-invariant: a row's result has the same bits whatever the other rows are. The rows of one lane
-    must be neighbours.
+    must be neighbours, and each must see its own slot.
     """
 
     name = "mma_attention"

@@ -326,6 +326,24 @@ def test_the_kv_cache_is_read_and_written_by_row_and_attended_to_in_place(artifa
         assert not pool.blocks[pool.first_spare :].any()
 
 
+def test_no_copy_of_a_long_prompts_kv_cache_outlives_its_prefill(artifact):
+    with Engine.load(artifact("glm-ocr"), "openvino") as engine:
+        device = engine._device
+        engine.generate(prompt="x" * 3 * device.buffers["prefill.tokens"].shape[0], max_new_tokens=2)
+        row = device.buffers[next(iter(device._pools))].shape[1:]
+        shapes = [
+            tuple(each.shape) for runner in device._models.values() for each in runner._tensors.values()
+        ]
+        assert {shape[0] for shape in shapes if shape[1:] == row} == {0}
+
+
+def test_another_release_of_openvino_is_named(artifact, monkeypatch):
+    build = ov.op._PagedAttentionExtension
+    monkeypatch.setattr(ov.op, "_PagedAttentionExtension", lambda inputs: build(inputs[:-1]))
+    with pytest.raises(DeviceError, match=r"another PagedAttention.*oar-trt\[cpu\]"):
+        read(artifact("glm-ocr"))
+
+
 def test_a_cache_that_cannot_be_written_is_a_warning(artifact, tmp_path, monkeypatch, caplog):
     expected = read(folder := artifact("glm-ocr"))
     (tmp_path / "file").touch()

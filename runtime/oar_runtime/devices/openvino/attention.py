@@ -13,6 +13,7 @@ import numpy as np
 from oar_plugins import Attention
 
 from ...artifact.program import LaunchKernel, View
+from ...errors import DeviceError, install_command
 from .library import TYPES, Value, as_output, cast, floats, integers, op, ov, reshape, take
 from .paged_cache import BLOCK_SIZE, BlockTables, PagedPool
 
@@ -89,7 +90,13 @@ def _paged_attention(plugin: Attention, operands: list[Value], metadata: Metadat
     inputs += [no_floats, zero, zero, floats(np.zeros([0] * 4))]  # XAttention, and sinks
     inputs += [zero, no_integers, no_integers, no_integers]  # eviction
     inputs += [no_integers, op.constant(np.zeros(0, np.uint8)), no_integers]  # token types, and a tree's mask
-    node = ov.op._PagedAttentionExtension(list(map(as_output, inputs)))
+    try:
+        node = ov.op._PagedAttentionExtension(list(map(as_output, inputs)))
+    except (AttributeError, RuntimeError) as error:
+        raise DeviceError(
+            f"OpenVINO {ov.__version__} has another PagedAttention than 2026.5. "
+            f"Run {install_command('cpu')}, or use --device cpu."
+        ) from error
     for kind in "kv":
         node.get_rt_info()[f"num_{kind}_heads"] = plugin.kv_heads
         node.get_rt_info()[f"{kind}_head_size"] = plugin.head_dim

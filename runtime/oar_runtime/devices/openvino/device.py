@@ -30,6 +30,7 @@ class OpenVinoDevice(CpuDevice):
     name = "openvino"
 
     def __init__(self, artifact: Artifact, *, lanes: int | None = 1, threads: int | None = None) -> None:
+        library.core()  # before a second thread could start it too
         self._bf16 = artifact.manifest.dtype == "bf16" and library.has_bf16()
         super().__init__(artifact, lanes=lanes, threads=threads or default_threads())
         self.dtype, self.min_batch_size = "bf16" if self._bf16 else "fp32", 2

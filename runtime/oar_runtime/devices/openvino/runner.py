@@ -48,6 +48,11 @@ class ModelRunner:
         ]
         whole = [pools[view.buffer] for view in subgraph.inputs if is_whole_pool(view)]
         step = attention.Step(subgraph.attention[0], array_of, whole) if subgraph.attention else None
+        copies = {
+            index: pools[view.buffer]
+            for index, view in enumerate(subgraph.inputs, self._first_input[number])
+            if view.buffer in pools and not is_whole_pool(view)
+        }
         first_metadata, token = self._first_input[number] + len(subgraph.inputs), object()
 
         def input_of(view: View) -> np.ndarray:
@@ -66,6 +71,9 @@ class ModelRunner:
                 target[rows] = as_array(self.request.get_output_tensor(index))
             if tables:
                 tables.copy_back()
+            if copies:  # or a long prompt's KV cache would stay in memory twice
+                self._set_inputs({index: as_tensor(pool[:0]) for index, pool in copies.items()})
+                self._bound = None
 
         return run
 
