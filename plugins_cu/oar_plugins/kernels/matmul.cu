@@ -10,7 +10,7 @@
 typedef OUTPUT_DTYPE Output;
 
 constexpr int STEPS = (INPUTS + SPAN - 1) / SPAN;  // tiles of the ring that one tile of channels takes
-constexpr int MAX_HELD = N_TILES > 2 ? 3 : 4;       // steps' worth of the rows that the registers hold
+constexpr int MAX_HELD = N_TILES <= 2 ? 4 : STEPS > 4 ? 2 : 3;  // steps' worth of the rows in registers
 constexpr int ROUNDS = (STEPS + MAX_HELD - 1) / MAX_HELD, HELD = (STEPS + ROUNDS - 1) / ROUNDS;
 constexpr int PARTIAL = WARPS * COLUMNS + 8;  // the warps' sums for one row
 constexpr int ROWS_A_THREAD = (BLOCK_ROWS * TILE + THREADS - 1) / THREADS;  // in the epilogue

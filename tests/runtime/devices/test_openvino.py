@@ -344,6 +344,18 @@ def test_another_release_of_openvino_is_named(artifact, monkeypatch):
         read(artifact("glm-ocr"))
 
 
+def test_attention_whose_answer_nobody_reads_still_writes_the_cache(artifact):
+    """In a batch, DFlash caches the target's features in a pass of its own."""
+    caches = []
+    for device in ("cpu", "openvino"):
+        with Engine.load(artifact("hunyuan-ocr"), device, lanes=3) as engine:
+            first, *_ = engine.generate(IMAGES, speculation="dflash", **ASK)
+            names = [name for name in engine._device.buffers if name.endswith(".keys")]
+            rows = first.stats.prompt_tokens + len(first.token_ids) - 4
+            caches.append(np.concatenate([engine._device.read(name, rows).ravel() for name in names]))
+    np.testing.assert_allclose(*caches, atol=1e-3)
+
+
 def test_a_cache_that_cannot_be_written_is_a_warning(artifact, tmp_path, monkeypatch, caplog):
     expected = read(folder := artifact("glm-ocr"))
     (tmp_path / "file").touch()

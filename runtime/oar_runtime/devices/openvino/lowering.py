@@ -47,22 +47,24 @@ class Lowering:
     def model(self, branches: list[Branch]) -> Any:
         """A model with the inputs and outputs of each branch in turn. Its last input says which branch runs."""
         parameters, results, selector = list[Value](), list[Value](), op.parameter([], TYPES["int32"])
+        unread = list[Value]()
         for number, branch in enumerate(branches):
-            inputs, outputs = self._branch(branch[0], any_rows=len(branch) > 1)
+            inputs, outputs, attended = self._branch(branch[0], any_rows=len(branch) > 1)
+            unread += _unreachable(attended, outputs)  # such attention must still run, to write the KV cache
             if is_gated(branches, number):
                 chosen = op.equal(selector, op.constant(np.int32(number)))
                 inputs, outputs = _conditional(chosen, inputs, outputs)
             parameters, results = parameters + inputs, results + outputs
         needs_marker = upcasts_weights(self.artifact, branches, self.bf16) and not has_attention(branches)
         sinks = [_language_model_marker()] if needs_marker else []
-        return ov.Model([op.result(each) for each in results], sinks, [*parameters, selector])
+        return ov.Model([op.result(each) for each in results + unread], sinks, [*parameters, selector])
 
     def _type(self, dtype: str) -> Any:
         return TYPES[computed_in(dtype, self.bf16)]
 
-    def _branch(self, subgraph: Subgraph, *, any_rows: bool) -> tuple[list[Value], list[Value]]:
-        """A subgraph's parameters and results."""
-        parameters, values = list[Value](), dict[View, Value]()
+    def _branch(self, subgraph: Subgraph, *, any_rows: bool) -> tuple[list[Value], list[Value], list[Value]]:
+        """A subgraph's parameters, its results, and the outputs of its attention."""
+        parameters, values, attended = list[Value](), dict[View, Value](), list[Value]()
         for view in subgraph.inputs:
             is_weight, (dtype, (_, *shape)) = view.buffer in self.weights, self.artifact.specs[view.buffer]
             # OpenVINO would allocate a parameter of fixed size before it is given ours, so a reshape fixes it.
@@ -89,8 +91,9 @@ class Lowering:
             elif isinstance(step.plugin, Attention):
                 norms = operands[-3] if step.plugin.normed else None
                 results = [attention.lower(step.plugin, metadata, operands[0], norms, operands[-2:])]
+                attended += results
             values |= zip(writes, results, strict=True)
-        return parameters, [values[view] for view in subgraph.outputs]
+        return parameters, [values[view] for view in subgraph.outputs], attended
 
     def _network(self, step: RunEngine, inputs: list[Value], subgraph: Subgraph) -> list[Value]:
         network, values = self.network(step.engine), list(inputs)
@@ -126,6 +129,16 @@ class Lowering:
         if (value := cast(self.weights[name], kind)) is not self.weights[name]:
             value.get_rt_info()["decompression_0"] = ""  # so the matmul widens it as it reads
         return value
+
+
+def _unreachable(values: list[Value], results: list[Value]) -> list[Value]:
+    """The values on which no result depends."""
+    reached, pending = set[str](), [as_output(each).get_node() for each in results] if values else []
+    while pending:
+        if (node := pending.pop()).get_name() not in reached:
+            reached.add(node.get_name())
+            pending += [each.get_node() for each in node.input_values()]
+    return [each for each in values if as_output(each).get_node().get_name() not in reached]
 
 
 def _residuals(network: Network) -> set[int]:
