@@ -72,6 +72,7 @@ KERNEL(THREADS) delta_net(
     float* entry = journal + r * ENTRY;
     lines.learn(key, values, expf(gates[r].log_decay), gates[r].beta, deltas);
     lines.times(query, answers);
+    __syncwarp();  // the whole team has read the values that its answers replace
     if (thread % TEAM == 0)
 #pragma unroll
       for (int n = 0; n < LINES; n++) entry[HEAD_DIM + line + n] = deltas[n], values[n] = answers[n];
