@@ -84,7 +84,7 @@ class Plugin(ABC):
 
     @property
     def blocks_per_sm(self) -> int:
-        """For a persistent kernel, which shares its work among any number of blocks in the grid's y. Else 0."""
+        """The blocks on each multiprocessor for a persistent kernel, whose grid may have any y. 0 for others."""
         return 0
 
     @property

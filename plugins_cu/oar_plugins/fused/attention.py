@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..attention import Attention
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, HALF_PRECISION
 from ..plugin import Param, persistent_grid
 from ..state import MAX_ROWS
 from .matmul import SHARED_BYTES
@@ -27,11 +27,11 @@ class MmaAttention(Attention):
     headers = ("common.cuh", "attention.cuh", "fused.cuh", "mma.cuh", "query_groups.cuh", "mma_softmax.cuh")
     launch_fields = ("rows", "lanes")
     overlaps = True
-    lanes: int = 1  # the maximum that its rows belong to
+    lanes: int = 1  # the maximum that its rows belong to. Manifests store it; the grid does not depend on it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dtype not in ("bf16", "fp16"):
+        if self.dtype not in HALF_PRECISION:
             raise ValueError(f"attention on tensor cores takes bf16 or fp16, not {self.dtype}")
         if (channels := self.heads // self.kv_heads * self.head_dim) > 1024:
             raise ValueError(f"attention on tensor cores takes 1024 query channels a KV head, not {channels}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, HALF_PRECISION
 from ..plugin import ANY, Param, Plugin, persistent_grid
 from ..state import MAX_ROWS
 
@@ -189,9 +189,7 @@ class NormRows(Plugin):
     added: bool = False
     before: int = 0  # columns of the output that it leaves alone, on each side
     after: int = 0
-    post_normed: bool = (
-        False  # before the norm, x gets an RMSNorm and is added to `residual`, giving `summed`
-    )
+    post_normed: bool = False  # as in `Matmul`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -234,7 +232,7 @@ class NormRows(Plugin):
 
 
 def _check_rows(kernel: str, dtype: str, width: int) -> None:
-    if dtype not in ("bf16", "fp16"):
+    if dtype not in HALF_PRECISION:
         raise ValueError(f"{kernel} takes bf16 or fp16, not {dtype}")
     if width % 8:
         raise ValueError(f"{kernel} takes rows whose width 8 divides, not {width}")

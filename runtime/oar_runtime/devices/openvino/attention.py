@@ -36,6 +36,11 @@ def _heads(plugin: Attention) -> list[int]:
     return [plugin.heads, plugin.kv_heads, plugin.kv_heads]
 
 
+def _kinds(plugin: Attention) -> np.ndarray:
+    """The kind of each head of a row: 0 for a query, 1 for a key and 2 for a value."""
+    return np.repeat([0, 1, 2], _heads(plugin))
+
+
 def parameters(plugin: Attention) -> Metadata:
     heads = sum(_heads(plugin))
     shapes = [("fp32", [-1, heads * plugin.head_dim])] * 2 + [("int32", [-1, heads])]
@@ -60,7 +65,7 @@ def lower(
     width = sum(counts) * size
 
     def normalize(x: Value) -> Value:
-        x, kinds = reshape(x, 0, sum(counts), size), np.repeat([0, 1, 2], counts)
+        x, kinds = reshape(x, 0, sum(counts), size), _kinds(plugin)
         weights = op.add(cast(norms, TYPES["fp32"]), floats(plugin.norm_offset))
         variance = op.add(op.reduce_mean(op.multiply(x, x), integers([2]), True), floats(plugin.epsilon))
         normed = op.multiply(op.divide(x, op.sqrt(variance)), take(weights, integers(kinds % 2)))
@@ -82,9 +87,10 @@ def lower(
 
 
 def _paged_attention(plugin: Attention, operands: list[Value], metadata: Metadata) -> Value:
-    """The operation is not in an opset, and its inputs are those of OpenVINO 2026.5. Most turn on what we lack."""
+    """The PagedAttention operation, with OpenVINO 2026.5's inputs. Most are for features that we do not use."""
     zero, no_integers, no_floats = op.constant(np.int32(0)), op.constant(np.zeros(0, np.int32)), floats([])
-    inputs = [*operands, *metadata[4:8], floats(plugin.scale)]
+    inputs = [*operands, metadata.past_lens, metadata.subsequence_begins]
+    inputs += [metadata.block_indices, metadata.block_indices_begins, floats(plugin.scale)]
     inputs += [zero, no_floats, metadata.max_context_len, no_integers]  # a window, ALiBi, and summed scores
     inputs += [no_integers, no_integers, no_floats]  # rotation of the cache
     inputs += [no_floats, zero, zero, floats(np.zeros([0] * 4))]  # XAttention, and sinks
@@ -122,7 +128,7 @@ class Step:
         self._tables = [
             array_of(view) for param, view in zip(plugin.params, launch.args, strict=True) if param.lookup
         ]
-        self._kinds = np.repeat([0, 1, 2], _heads(plugin))  # of each head: a query's, a key's or a value's
+        self._kinds, self._rotated = _kinds(plugin), slice(plugin.heads + plugin.kv_heads)
         self._heads = np.arange(len(self._kinds), dtype=np.int32)
         self._size, self._pairs = plugin.head_dim, _pairs(plugin)
 
@@ -167,7 +173,7 @@ class Step:
         cosines, sines = np.zeros((2, *positions.shape, self._size), np.float32)
         cosines[:] = 1
         if self._tables:
-            rotated, (first, second) = np.s_[: np.searchsorted(self._kinds, 2)], self._pairs
+            rotated, (first, second) = self._rotated, self._pairs
             cosine, sine = (table[positions[:, rotated]] for table in self._tables)
             cosines[:, rotated, first] = cosines[:, rotated, second] = cosine
             sines[:, rotated, first], sines[:, rotated, second] = -sine, sine
