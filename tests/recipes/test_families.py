@@ -69,12 +69,18 @@ def test_a_page_is_parsed(artifact, name):
     assert [(answer.task, answer.tokens > 0) for answer in page.raw] == [("page", True)]
 
 
-@for_families(["device"], list(product(DEVICES)), lambda name, _: name == "glm-ocr")
-def test_bf16_is_close_and_really_rounds(artifact, checkpoint, name, device):
+@for_families(
+    ["device", "kernels"],
+    [*product(DEVICES, ["auto"]), ("openvino", "tensorrt")],
+    lambda name, *_: name == "glm-ocr",
+)
+def test_bf16_is_close_and_really_rounds(artifact, checkpoint, name, device, kernels):
     if not FAMILIES[name].causal:
         pytest.skip("its own tests compare its logits")
     theirs = expected(checkpoint, name, IMAGES["odd"])
-    with Engine.load(artifact(name, dtype="bf16"), device, rounding=device == "cpu") as engine:
+    with Engine.load(
+        artifact(name, dtype="bf16"), device, rounding=device == "cpu", kernels=kernels
+    ) as engine:
         ours = forced_trace(engine, IMAGES["odd"], TEXT, theirs.token_ids)
     rounds = device != "openvino" or library.has_bf16()  # without those instructions it computes in float32
     rounds |= name == "nemotron-parse"  # it is published in float32, so the build rounds its weights

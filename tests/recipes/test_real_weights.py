@@ -114,8 +114,7 @@ def test_openvino_gives_the_stored_markdown(folder, name, bf16, monkeypatch):
         pytest.skip("this processor has no bf16")
     monkeypatch.setattr(library, "has_bf16", lambda: bf16)
     with Engine.load(folder, "openvino") as engine:
-        # `auto` drafts by the clock, and in bf16 a step's number of rows changes its rounding.
-        result = read(engine, name, speculation="off" if bf16 else "auto")
+        result = read(engine, name)
     ours, stored = markdown(result.raw_text), markdown(PAGES[name]["text"].removesuffix("<|end_of_text|>"))
     if bf16 and name == "two_pages.page2" and ours != stored:
         header, first_row = "| Part | Shelf | Count |", "| Copper frame | A2 | 44 |\n"

@@ -47,6 +47,14 @@ class Manifest:
         """Whether float32 matmuls must keep all their bits: in a model built as fp32, but not in a detector."""
         return self.dtype == "fp32" and "max_context" in self.limits
 
+    @property
+    def unfused(self) -> str | None:
+        """Why there are no fused steps, or None if there are."""
+        programs = self.programs.values()
+        if any(program.fused for program in programs):
+            return None
+        return next(filter(None, (each.unfused for each in programs)), "it was built before there were any")
+
     def to_json(self) -> dict[str, Any]:
         programs = {name: program.to_json() for name, program in self.programs.items()}
         return {"format": FORMAT, **vars(self), "programs": programs}

@@ -100,7 +100,7 @@ _FLAGS = [
         type=click.Choice(KERNEL_CHOICES),
         default="auto",
         show_default=True,
-        help="Which steps decode on a GPU. auto checks and times both, once for each GPU.",
+        help="Which steps decode. auto checks and times both once for each GPU, and takes fused on openvino.",
     ),
     click.option("--no-graph", is_flag=True, help="Launch CUDA steps one by one."),
     click.option(

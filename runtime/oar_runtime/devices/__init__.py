@@ -59,8 +59,8 @@ def open_device(
             raise InputError(f"{option} must be a whole number from 1 to {limit}, not {value!r}.")
     if kernels not in KERNEL_CHOICES:
         raise InputError(f"There are no kernels {kernels!r}. Use auto, fused or tensorrt.")
-    if kernels == "fused" and name in CPU_DEVICES:
-        raise InputError("The fused kernels run only on a GPU. Use --device cuda, or leave --kernels out.")
+    if kernels == "fused" and name == "cpu":
+        raise InputError("The cpu device has no fused kernels. Use cuda or openvino, or leave --kernels out.")
     if rounding and name != "cpu":
         raise InputError("Rounding is a mode of the cpu device. Add --device cpu, or leave rounding off.")
     if name not in CPU_DEVICES:
@@ -81,4 +81,4 @@ def open_device(
         raise DeviceError(
             f"OpenVINO cannot be imported ({error}). Run {install_command('cpu')}, or use --device cpu."
         ) from error
-    return OpenVinoDevice(artifact, lanes=lanes, threads=threads)
+    return OpenVinoDevice(artifact, lanes=lanes, threads=threads, kernels=kernels)

@@ -23,7 +23,7 @@ PendingRead = Callable[[], tuple[np.ndarray, float]]
 
 
 class Kernels(NamedTuple):
-    """Which kernels decode, and why: `fused` or `tensorrt` on a GPU, and `openvino` or `numpy` on the CPU."""
+    """Which kernels decode, and why: `fused`, or else `tensorrt` on a GPU and `openvino` or `numpy` on the CPU."""
 
     name: str
     reason: str

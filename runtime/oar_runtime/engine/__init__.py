@@ -102,7 +102,7 @@ class Engine:
             rounding: Whether the CPU rounds to the artifact's dtype wherever a GPU would.
             lanes: The most requests that share a step. By default as many as fit, up to 16.
             sha256: The digest that the pack must have. A URL needs one.
-            kernels: Which steps decode on a GPU: `auto`, `fused` or `tensorrt`.
+            kernels: Which steps decode on a GPU or on `openvino`: `auto`, `fused` or `tensorrt`.
             threads: The threads that a CPU device computes on. By default, the cores that the process may use.
             image_cache: Whether an image that was read lately skips the vision tower.
         """

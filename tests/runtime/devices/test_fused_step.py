@@ -1,4 +1,4 @@
-"""The fused step through the whole engine, on the simulated driver: exact, and never worse than TensorRT's."""
+"""The fused step through the whole engine: exact on the simulated driver and on a CPU, and no worse than TensorRT's."""
 
 import json
 import logging
@@ -55,6 +55,13 @@ def no_verdicts(monkeypatch, tmp_path):
     monkeypatch.setenv("OAR_HOME", str(tmp_path / "home"))
 
 
+@pytest.fixture(params=["cuda", "openvino"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
 def read(engine, images=IMAGE, **options):
     return engine.generate(images, banned_token_ids=engine.processor.stop_tokens, **LONG | options)
 
@@ -76,11 +83,11 @@ QUICK = [("glm-ocr", "bf16", None), ("glm-ocr", "bf16", "int8"), ("nemotron-pars
     ],
 )
 def test_every_dense_family_passes_the_check_and_is_close_to_transformers(
-    artifact, checkpoint, cuda, name, dtype, quantize
+    artifact, checkpoint, device, name, dtype, quantize
 ):
     family = FAMILIES[name]
     with Engine.load(
-        artifact(name, dtype=dtype, **{"quantize": quantize} if quantize else {}), "cuda", lanes=4
+        artifact(name, dtype=dtype, **{"quantize": quantize} if quantize else {}), device, lanes=4
     ) as engine:
         assert engine.kernels.name == "fused", engine.kernels.reason
         assert engine.generate(IMAGE, max_new_tokens=6, **family.options).token_ids
@@ -90,9 +97,9 @@ def test_every_dense_family_passes_the_check_and_is_close_to_transformers(
             assert_close(ours.logits, theirs.logits, 1e-1 if quantize else 4e-2)
 
 
-def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifact, cuda):
+def test_a_rows_logits_have_the_same_bits_in_steps_of_1_4_16_and_64_rows(artifact, device):
     """Rows 124 to 139 are tried, and a new tile of keys begins at 128."""
-    with Engine.load(artifact("hpd-parsing", dtype="bf16"), "cuda", kernels="fused", lanes=4) as engine:
+    with Engine.load(artifact("hpd-parsing", dtype="bf16"), device, kernels="fused", lanes=4) as engine:
         device, rng = engine._device, np.random.default_rng(0)
         request, buffers = engine.prepare(None, prompt="x" * 124), SequenceBuffers(device)
         tokens = rng.integers(0, 256, 16).tolist()
@@ -144,8 +151,8 @@ def variations(engine, monkeypatch, **options):
 @pytest.mark.parametrize(
     "options", [{}, pytest.param(dict(temperature=0.9, top_k=40, seed=1), marks=pytest.mark.slow)]
 )
-def test_speculation_and_lanes_change_no_token_or_log_probability(near_ties, cuda, monkeypatch, options):
-    with Engine.load(near_ties, "cuda", kernels="fused", lanes=16) as engine:
+def test_speculation_and_lanes_change_no_token_or_log_probability(near_ties, device, monkeypatch, options):
+    with Engine.load(near_ties, device, kernels="fused", lanes=16) as engine:
         plain, *others = variations(engine, monkeypatch, **options)
         logits = np.sort(forced_trace(engine, [IMAGE], "Text Recognition:", plain.token_ids).logits)
     assert np.median(logits[:, -1] - logits[:, -2]) < 2**-7  # less than bf16 can tell apart
@@ -164,7 +171,7 @@ def test_that_test_fails_when_rounding_depends_on_the_row_count(near_ties, cuda,
 @pytest.mark.parametrize(
     "name", ["glm-ocr", *(pytest.param(n, marks=pytest.mark.slow) for n in ("xiaomi-ocr", "hpd-parsing"))]
 )
-def test_a_request_that_loses_its_cache_goes_on_with_the_same_bits(artifact, cuda, monkeypatch, name):
+def test_a_request_that_loses_its_cache_goes_on_with_the_same_bits(artifact, device, monkeypatch, name):
     preempted, step = [], DecodeLoop.step
 
     def interrupted(loop):
@@ -173,7 +180,7 @@ def test_a_request_that_loses_its_cache_goes_on_with_the_same_bits(artifact, cud
                 preempted.append(loop.scheduler.preempt(seq))
         return step(loop)
 
-    with Engine.load(artifact(name, dtype="bf16"), "cuda", kernels="fused", lanes=2) as engine:
+    with Engine.load(artifact(name, dtype="bf16"), device, kernels="fused", lanes=2) as engine:
         plain = read(engine, speculation="off", max_new_tokens=40)
         monkeypatch.setattr(DecodeLoop, "step", interrupted)
         assert exactly(read(engine, speculation="off", max_new_tokens=40)) == exactly(plain)
@@ -313,7 +320,7 @@ def test_fused_is_refused_where_it_cannot_run(artifact, glm, cuda):
         Engine.load(glm, "cuda", kernels="fast")
     page = ROOT / "examples" / "page.png"
     assert_one_error(
-        oar_run("ocr", page, "--engine", glm, "--device", "cpu", "--kernels", "fused"), "only on a GPU"
+        oar_run("ocr", page, "--engine", glm, "--device", "cpu", "--kernels", "fused"), "has no fused kernels"
     )
     cuda.gpu = None
     with pytest.raises(DeviceError, match="Cannot use CUDA"):

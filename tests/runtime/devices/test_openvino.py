@@ -36,10 +36,10 @@ ARCHITECTURES = [name for name, family in FAMILIES.items() if family.quick]
 slow = pytest.mark.slow
 
 
-def assert_as_on_the_cpu(folder, images=IMAGES[:1], lanes=1, **options):
+def assert_as_on_the_cpu(folder, images=IMAGES[:1], lanes=1, kernels="auto", **options):
     with (
         Engine.load(folder, "cpu", lanes=lanes) as reference,
-        Engine.load(folder, "openvino", lanes=lanes) as engine,
+        Engine.load(folder, "openvino", lanes=lanes, kernels=kernels) as engine,
     ):
         expected, results = (each.generate(images, **ASK | options) for each in (reference, engine))
         # Random drafts are refused whatever they are, so only its KV cache shows what a draft model computed.
@@ -137,15 +137,19 @@ def test_a_batch_gives_the_cpus_tokens(artifact, name):
     [
         ("glm-ocr", dict(dtype="bf16")),
         ("glm-ocr", dict(quantize="int8")),
-        pytest.param("glm-ocr", dict(quantize="int8", dtype="bf16"), marks=slow),
+        ("glm-ocr", dict(quantize="int8", dtype="bf16")),
+        pytest.param("hunyuan-ocr", dict(quantize="int8", dtype="bf16"), marks=slow),
         pytest.param("glm-ocr", dict(quantize="int8", dtype="fp16"), marks=slow),
         pytest.param("glm-ocr", dict(quantize="fp8"), marks=slow),
         *(pytest.param(name, dict(dtype="bf16"), marks=slow) for name in ARCHITECTURES if name != "glm-ocr"),
     ],
     ids=str,
 )
-def test_narrow_weights_in_float32_give_the_cpus_tokens(artifact, name, flags, no_bf16):
-    folder, options = artifact(name, **flags), FAMILIES[name].options
+@pytest.mark.parametrize("kernels", ["auto", "tensorrt"])
+def test_narrow_weights_in_float32_give_the_cpus_tokens(artifact, name, flags, kernels, no_bf16):
+    folder, options = artifact(name, **flags), FAMILIES[name].options | dict(kernels=kernels)
+    if kernels == "tensorrt" and Artifact.open(folder).manifest.unfused:
+        pytest.skip("auto takes these steps too")
     drafters = set(find_recipe(FAMILIES[name].recipe).speculation) & {"mtp", "dflash"}
     for drafter in drafters if Artifact.open(folder).manifest.programs.get("draft") else ():
         assert_as_on_the_cpu(folder, speculation=drafter, **options)
@@ -181,7 +185,7 @@ def test_no_matrix_is_widened_or_held_by_two_models(artifact, bf16, home, lowere
     if bf16 and not library.has_bf16():
         pytest.skip("this processor has no bf16")
     monkeypatch.setattr(library, "has_bf16", lambda: bf16)
-    with Engine.load(artifact("glm-ocr", dtype="bf16"), "openvino") as engine:
+    with Engine.load(artifact("glm-ocr", dtype="bf16"), "openvino", kernels="tensorrt") as engine:
         engine.generate(IMAGES, speculation="mtp", **ASK)
         engine.generate(IMAGES[0], speculation="mtp", **ASK)
         device = engine._device
@@ -208,7 +212,7 @@ from oar_runtime import Engine
 from oar_runtime.devices.openvino import library
 
 library.has_bf16 = lambda: False
-with Engine.load(sys.argv[1], "openvino") as engine:
+with Engine.load(sys.argv[1], "openvino", kernels="tensorrt") as engine:
     engine.generate(prompt="Read", max_new_tokens=3, speculation="mtp")
 """
 
@@ -226,7 +230,7 @@ def test_float32_steps_read_their_weights_in_16_bits(artifact, dtype):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_steps_multiply_by_packed_weights_and_the_tower_by_the_files(artifact, dtype):
     """From two rows on, a weight that is not packed costs several times as much."""
-    with Engine.load(artifact("glm-ocr", dtype=dtype), "openvino") as engine:
+    with Engine.load(artifact("glm-ocr", dtype=dtype), "openvino", kernels="tensorrt") as engine:
         for program in ("vision", "decode", "verify_4", "verify", "lanes", "draft", "lanes_draft"):
             parts = [part for part in engine._device._parts[program] if isinstance(part, Subgraph)]
             in_file = [
@@ -241,7 +245,7 @@ def test_the_files_copy_of_the_packed_weights_does_not_stay_in_memory(artifact, 
         pytest.skip("this processor has no bf16")
     monkeypatch.setattr(library, "has_bf16", lambda: bf16)
     folder = shutil.copytree(artifact("glm-ocr", dtype="bf16"), tmp_path / "mapped by no other test")
-    with Engine.load(folder, "openvino") as engine:
+    with Engine.load(folder, "openvino", kernels="tensorrt") as engine:
         for _ in range(1 if bf16 else 2):  # in float32, every prefill reads the file
             engine.generate(prompt="Read", max_new_tokens=2, speculation="off")
         maps = Path("/proc/self/smaps").read_text()
@@ -249,13 +253,20 @@ def test_the_files_copy_of_the_packed_weights_does_not_stay_in_memory(artifact, 
     assert resident and 1024 * sum(map(int, resident)) < (folder / WEIGHTS).stat().st_size / 4
 
 
-def test_the_decoders_residuals_are_not_rounded(artifact, home, lowered):
+@pytest.mark.parametrize("kernels", ["auto", "tensorrt"])
+def test_no_residual_is_rounded(artifact, kernels, home, lowered):
     if not library.has_bf16():
         pytest.skip("this processor has no bf16")
-    read(artifact("granite-docling", dtype="bf16"))
-    (decoder,) = filter(attends, lowered)
+    read(artifact("granite-docling", dtype="bf16"), kernels=kernels)
+    tower, decoder = sorted(
+        lowered, key=lambda model: "MVN" not in map(ov.Node.get_type_name, model.get_ops())
+    )
     sums = [node for node in decoder.get_ops() if node.get_type_name() == "Add"]
     assert {node.get_element_type().get_type_name() for node in sums} == {"f32"}
+    normed = [
+        node.input_value(0).get_node() for node in tower.get_ordered_ops() if node.get_type_name() == "MVN"
+    ]
+    assert {node.get_type_name() for node in normed[1:]} == {"Add"}  # with no `Convert` from bf16
 
 
 @slow
@@ -269,8 +280,8 @@ def test_memory_levels_off_over_pages_of_different_sizes(artifact):
     assert max(resident[150:]) - max(resident[:60]) < 60e6
 
 
-def read(folder, **keywords):
-    with Engine.load(folder, "openvino", **keywords) as engine:
+def read(folder, kernels="tensorrt", **keywords):
+    with Engine.load(folder, "openvino", kernels=kernels, **keywords) as engine:
         return engine.generate(IMAGES[1], speculation="off", **ASK).logprobs
 
 
@@ -283,7 +294,7 @@ def test_the_cache_is_used_holds_no_weights_and_is_rebuilt_when_damaged(artifact
     assert {entry.path: entry.description for entry in entries()} == dict.fromkeys(
         files, "model for openvino"
     )
-    with Engine.load(folder, "openvino") as engine:
+    with Engine.load(folder, "openvino", kernels="tensorrt") as engine:
         packed = {name for model in engine._device._groups for branch in model for name in branch[0].packed}
         starts = [engine.artifact.weights[name].map().tobytes()[-64:] for name in packed]
     assert not [start for start in starts if any(start) for path in files if start in path.read_bytes()]
@@ -364,14 +375,14 @@ def test_a_cache_that_cannot_be_written_is_a_warning(artifact, tmp_path, monkeyp
 
 
 def test_two_processes_fill_one_cache_at_once(artifact, home, lowered):
-    folder = artifact("glm-ocr")
+    folder = artifact("glm-ocr", dtype="bf16")
     command = [sys.executable, "-m", "oar_runtime", "ocr", f"--engine={folder}", "--device=openvino", PAGE]
     command += ["--max-new-tokens=8", "--speculation=off"]
     both = [subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) for _ in range(2)]
     assert len({process.communicate()[0] for process in both}) == 1 and not any(
         each.returncode for each in both
     )
-    assert read(folder) and not cacheable(lowered)
+    assert read(folder, "fused") and not lowered
 
 
 WATCHED = """
@@ -396,7 +407,7 @@ def test_a_whole_parse_opens_no_connection_and_leaves_no_id_file(artifact, tmp_p
     (home := tmp_path / "user").mkdir()
     names = ("PYTHONPATH", "OAR_HOME", "PATH")
     env = {name: environment()[name] for name in names} | {"HOME": str(home)}
-    command = [sys.executable, "-c", WATCHED, artifact("glm-ocr"), PAGE]
+    command = [sys.executable, "-c", WATCHED, artifact("glm-ocr", dtype="bf16"), PAGE]
     finished = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (finished.returncode, finished.stderr, list(home.iterdir())) == (0, "", [])
 

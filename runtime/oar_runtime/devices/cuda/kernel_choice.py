@@ -32,9 +32,7 @@ TARGET_STEPS = (
 
 def choose_kernels(device: "CudaDevice", wanted: str, choice_file: Path, *, remember: bool) -> Kernels:
     """Chooses fused or TensorRT steps, and readies the device for them. `choice_file` keeps `auto`'s choice."""
-    programs = device.programs.values()
-    if not any(program.fused for program in programs):
-        lack = next(filter(None, (each.unfused for each in programs)), "it was built before there were any")
+    if lack := device.artifact.manifest.unfused:
         if wanted == "fused":
             raise InputError(f"{device.artifact.title} has no fused steps: {lack}. Use --kernels auto.")
         choice = Kernels("tensorrt", f"the artifact has no fused steps: {lack}")

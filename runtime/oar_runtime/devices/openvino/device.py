@@ -1,10 +1,10 @@
-"""The `openvino` device: subgraphs run in OpenVINO, and the small kernels between them as their NumPy twins."""
+"""The `openvino` device: networks run in OpenVINO, fused steps through LLVM, and small kernels as their twins."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,15 +13,18 @@ from oar_plugins.dtypes import DTYPES
 from ...artifact import Artifact
 from ...artifact.program import POOLS, SELF_TEST, Copy, Dims, LaunchKernel, Step, View
 from ...errors import DeviceError
-from ..base import Kernels
 from ..cores import default_threads
 from ..cpu import threads as blas
 from ..cpu.device import CpuDevice
 from . import experts, library, model_cache, weights
+from .kernel_choice import choose_kernels
 from .lowering import Lowering, computed_in, has_attention, upcasts_weights
 from .paged_cache import PagedPool
 from .runner import ModelRunner
 from .subgraphs import Partitioner, Subgraph, arrange
+
+if TYPE_CHECKING:
+    from .fused.steps import FusedSteps
 
 
 class OpenVinoDevice(CpuDevice):
@@ -29,12 +32,14 @@ class OpenVinoDevice(CpuDevice):
 
     name = "openvino"
 
-    def __init__(self, artifact: Artifact, *, lanes: int | None = 1, threads: int | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, *, lanes: int | None = 1, threads: int | None = None, kernels: str = "auto"
+    ) -> None:
         library.core()  # before a second thread could start it too
         self._bf16 = artifact.manifest.dtype == "bf16" and library.has_bf16()
         super().__init__(artifact, lanes=lanes, threads=threads or default_threads())
         self.dtype, self.min_batch_size = "bf16" if self._bf16 else "fp32", 2
-        self.kernels = Kernels("openvino", f"OpenVINO compiles TensorRT's networks, here in {self.dtype}")
+        self.kernels = choose_kernels(artifact, kernels)
         self._config = {
             # With `dynamic`, each value keeps the type that it has on a GPU.
             "INFERENCE_PRECISION_HINT": "dynamic" if self._bf16 else "f32",
@@ -50,10 +55,14 @@ class OpenVinoDevice(CpuDevice):
             for name, (_, shape) in self.buffers.items()
             if name.endswith(POOLS)
         }
-        self._partitioner = Partitioner(artifact, self.dtype)
-        self._parts, self._groups = arrange(
-            self._partitioner, [name for name in self.programs if name != SELF_TEST]
-        )
+        self._fused = self._fused_steps() if self.kernels.name == "fused" else None
+        lowered = [
+            name
+            for name, each in self.programs.items()
+            if name != SELF_TEST and not (self._fused and each.fused)
+        ]
+        self._partitioner = Partitioner(artifact, self.dtype, lowered)
+        self._parts, self._groups = arrange(self._partitioner)
         subgraphs = [part for parts in self._parts.values() for part in parts if isinstance(part, Subgraph)]
         self._group_of = {
             each: i for i, model in enumerate(self._groups) for branch in model for each in branch
@@ -104,6 +113,16 @@ class OpenVinoDevice(CpuDevice):
         self._models.clear()
         self._pools.clear()
         self._experts.close()
+        if self._fused:
+            self._fused.close()
+
+    def _fused_steps(self) -> "FusedSteps":
+        from .fused.steps import FusedSteps
+
+        def array_of(view: View) -> np.ndarray:
+            return self._pools[view.buffer].blocks if view.buffer in self._pools else self._view(view, {})
+
+        return FusedSteps(self.buffers, array_of, library.threads_used(self._config))
 
     def _programs_with(self, holds: Callable[[Subgraph], bool]) -> set[str]:
         return {
@@ -116,6 +135,8 @@ class OpenVinoDevice(CpuDevice):
         return DTYPES[computed_in(dtype, self._bf16)]
 
     def _actions(self, program: str, dims: Dims) -> list[Callable[[], None]]:
+        if self._fused and self.programs[program].fused:
+            return list(self._fused.actions(self.programs[program].fused))
         return [
             self._runner(self._group_of[part]).bind(part, dims, partial(self._view, dims=dims), self._pools)
             if isinstance(part, Subgraph)
@@ -136,8 +157,8 @@ class OpenVinoDevice(CpuDevice):
         return super()._view(view, dims, True)
 
     def _compile_ahead(self) -> None:
-        """Compiles the decode step beside the tower's work. It is not cached, and compiling takes only one core."""
-        parts = self._parts[self.capabilities.plain_step]
+        """Compiles an unfused decode step beside the tower's work. It is not cached, and takes only one core."""
+        parts = self._parts.get(self.capabilities.plain_step, [])
         for number in (self._group_of[part] for part in parts if isinstance(part, Subgraph)):
             if number not in self._models and number not in self._compiling:
                 self._compiling[number] = self._compiler.submit(self._compile, number)
@@ -152,7 +173,7 @@ class OpenVinoDevice(CpuDevice):
         # OpenVINO cannot import its own export of PagedAttention, and would import upcast weights as float32.
         if has_attention(branches) or upcasts_weights(self.artifact, branches, self._bf16):
             return library.core().compile_model(lower(), "CPU", self._config)
-        return model_cache.compiled(self.artifact, number, lower, self._config)
+        return model_cache.compiled(self.artifact, self._partitioner.programs, number, lower, self._config)
 
     def _runner(self, number: int) -> ModelRunner:
         if number not in self._models:

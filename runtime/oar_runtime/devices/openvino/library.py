@@ -41,13 +41,20 @@ def core() -> Any:
     if variable not in os.environ:
         os.environ[variable] = "64"
         try:  # oneDNN reads it once, at its first matmul
-            x = op.parameter([2, 2], TYPES["fp32"])
-            runtime.compile_model(
-                ov.Model([op.matmul(x, x, False, False)], [x]), "CPU", {"INFERENCE_NUM_THREADS": 1}
-            )
+            runtime.compile_model(_smallest_matmul(), "CPU", {"INFERENCE_NUM_THREADS": 1})
         finally:
             del os.environ[variable]
     return runtime
+
+
+def _smallest_matmul() -> Any:
+    x = op.parameter([2, 2], TYPES["fp32"])
+    return ov.Model([op.matmul(x, x, False, False)], [x])
+
+
+def threads_used(config: dict[str, Any]) -> int:
+    """The threads that OpenVINO takes with these settings. It knows which cores are physical, and takes no more."""
+    return int(core().compile_model(_smallest_matmul(), "CPU", config).get_property("INFERENCE_NUM_THREADS"))
 
 
 def has_bf16() -> bool:

@@ -105,7 +105,7 @@ class Lowering:
                     values[index] = cast(values[index], kind)
                 else:
                     values[index] = self._constant(view.buffer, kind, view.buffer in subgraph.packed)
-        residuals = _residuals(network) if self.bf16 and subgraph.packed else set()  # in the decoder only
+        residuals = _residuals(network) if self.bf16 else set()
         for index, node in enumerate(network.nodes[len(inputs) :], len(inputs)):
             operands = [values[source] for source in node["inputs"]]
             if index in residuals:

@@ -1,4 +1,4 @@
-"""Compiled models, kept beside the kernel cache. A file is OpenVINO's export, and then its SHA-256."""
+"""Compiled models and kernels, kept beside a GPU's kernel cache. A file ends with its contents' SHA-256."""
 
 import functools
 import hashlib
@@ -28,23 +28,42 @@ def _environment() -> str:
     return hashlib.sha256(repr((sources, ov.__version__, processor, limits)).encode()).hexdigest()
 
 
-def compiled(artifact: Artifact, number: int, lower: Callable[[], Any], config: dict[str, Any]) -> Any:
-    """An artifact's model of that number, from the cache, or else compiled from what `lower` builds."""
+def compiled(
+    artifact: Artifact, programs: list[str], number: int, lower: Callable[[], Any], config: dict[str, Any]
+) -> Any:
+    """The model of that number for these programs, from the cache, or else compiled from what `lower` builds."""
     shaping = {name: value for name, value in config.items() if "THREAD" not in name}
-    inputs = artifact.manifest.key, artifact.manifest.files, shaping, _environment()
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    path = runtime_cache_folder() / f"{key}-openvino-{number}"
-    config = config | {"CACHE_MODE": "OPTIMIZE_SIZE"}
+    inputs = artifact.manifest.key, artifact.manifest.files, programs, shaping, _environment()
+    path, config = path_for(inputs, f"openvino-{number}"), config | {"CACHE_MODE": "OPTIMIZE_SIZE"}
     importing = config | {"WEIGHTS_PATH": str(artifact.path / WEIGHTS)}
-    with suppress(OSError, RuntimeError):  # it is missing, or OpenVINO refuses it
+    if (data := read(path)) is not None:
+        with suppress(RuntimeError):  # OpenVINO refuses it
+            return core().import_model(data, "CPU", importing)
+    write(path, data := core().compile_model(lower(), "CPU", config).export_model().getvalue())
+    return core().import_model(data, "CPU", importing)  # so that a first run computes just what later ones do
+
+
+def path_for(inputs: object, kind: str) -> Path:
+    """The file for what is compiled from some inputs."""
+    return runtime_cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}-{kind}"
+
+
+def read(path: Path) -> bytes | None:
+    """A file's contents, unless it is missing or damaged."""
+    with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
-            return core().import_model(stored[:-32], "CPU", importing)
-    data = core().compile_model(lower(), "CPU", config).export_model().getvalue()
+            return stored[:-32]
+    return None
+
+
+def write(path: Path, data: bytes) -> None:
     try:
         write_atomically(path, data + hashlib.sha256(data).digest())
     except OSError as error:
-        log.warning(
-            "Cannot write %s (%s), so each start compiles again. Set OAR_HOME.", path.parent, error.strerror
-        )
-    return core().import_model(data, "CPU", importing)  # so that a first run computes just what later ones do
+        _warn(path.parent, error.strerror)
+
+
+@functools.cache
+def _warn(folder: Path, cause: str | None) -> None:
+    log.warning("Cannot write %s (%s), so each start compiles again. Set OAR_HOME.", folder, cause)

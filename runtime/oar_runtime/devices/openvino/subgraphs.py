@@ -74,12 +74,15 @@ def _outlives(view: View, later: tuple[Step, ...]) -> bool:
 class Partitioner:
     """Cuts an artifact's programs. Equal computations get equal ids, whatever their numbers of rows."""
 
-    def __init__(self, artifact: Artifact, compute_dtype: str) -> None:
+    def __init__(self, artifact: Artifact, compute_dtype: str, programs: list[str]) -> None:
         self._compute_dtype = compute_dtype
         self.artifact, self.network = artifact, functools.cache(artifact.network)
         self._ids: dict[Hashable, int] = {}
         self._layers = functools.cache(self._describe_layers)
-        static = [program for program in artifact.manifest.programs.values() if program.static]
+        self.programs = programs
+        static = [
+            artifact.manifest.programs[name] for name in programs if artifact.manifest.programs[name].static
+        ]
         self._decode_matrices = {view.buffer for program in static for view in self._matrices(program.steps)}
 
     def partition(self, program: str, *, cut_at_attention: bool = False) -> Iterator[Subgraph | Step]:
@@ -101,9 +104,9 @@ class Partitioner:
     def _is_packed(self, matrix: str, static: bool) -> bool:
         """Whether OpenVINO repacks a matrix once, which a few rows need. Otherwise it is read from the file."""
         dtype = self.artifact.specs[matrix].dtype
-        if dtype in (self._compute_dtype, "fp32"):
-            return matrix in self._decode_matrices
-        return static or dtype not in HALF_PRECISION  # for many rows, it would keep a 16-bit one in float32
+        if dtype in HALF_PRECISION and dtype != self._compute_dtype:
+            return static  # for many rows, it would keep the matrix in float32
+        return matrix in self._decode_matrices
 
     def _id(self, *description: Hashable) -> int:
         return self._ids.setdefault(description, len(self._ids))
@@ -182,20 +185,18 @@ def is_gated(branches: list[Branch], number: int) -> bool:
     return len(branches) > 1 and (number > 0 or len(branches[0]) == 1)
 
 
-def arrange(
-    partitioner: Partitioner, programs: list[str]
-) -> tuple[dict[str, list[Subgraph | Step]], list[list[Branch]]]:
+def arrange(partitioner: Partitioner) -> tuple[dict[str, list[Subgraph | Step]], list[list[Branch]]]:
     """Each program's parts, and the compiled models.
 
     Attention in an `If` would write to a copy of the KV cache. So a program that has it there, as a draft model's
     does, is cut at its attention, which then has a model of its own.
     """
-    parts = {name: list(partitioner.partition(name)) for name in programs}
+    parts = {name: list(partitioner.partition(name)) for name in partitioner.programs}
     while True:
         models = group([part for each in parts.values() for part in each if isinstance(part, Subgraph)])
         gated = [branch for model in models for i, branch in enumerate(model) if is_gated(model, i)]
         misplaced = [subgraph for branch in gated for subgraph in branch if subgraph.attention]
         if not misplaced:
             return parts, models
-        for name in (name for name in programs if any(part in misplaced for part in parts[name])):
+        for name in (name for name in parts if any(part in misplaced for part in parts[name])):
             parts[name] = list(partitioner.partition(name, cut_at_attention=True))
