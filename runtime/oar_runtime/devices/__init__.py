@@ -69,7 +69,9 @@ def open_device(
                 artifact, int(name.partition(":")[2] or 0), graph=graph, lanes=lanes, kernels=kernels
             )
         except NoGpuError as error:
-            if name != "auto" or kernels == "fused":
+            if kernels == "fused":
+                raise NoGpuError(error.reason, "openvino") from error
+            if name != "auto":
                 raise
             log.warning("Running on the CPU, which is much slower: %s.", error.reason)
             name = best_cpu_device()

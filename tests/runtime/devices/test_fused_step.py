@@ -323,7 +323,7 @@ def test_fused_is_refused_where_it_cannot_run(artifact, glm, cuda):
         oar_run("ocr", page, "--engine", glm, "--device", "cpu", "--kernels", "fused"), "has no fused kernels"
     )
     cuda.gpu = None
-    with pytest.raises(DeviceError, match="Cannot use CUDA"):
+    with pytest.raises(DeviceError, match=r"Cannot use CUDA.*--device openvino"):
         Engine.load(glm, kernels="fused")
 
 

@@ -1,9 +1,12 @@
 """When the `openvino` device takes the fused steps, and what they cost. test_fused_step.py shows them exact."""
 
+import gc
 import os
+import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from oar_builder.artifact.engine_cache import entries
@@ -13,6 +16,7 @@ from oar_runtime.devices.openvino.fused import jit
 from oar_runtime.devices.openvino.fused.launch import Workers
 from oar_runtime.devices.openvino.library import ov
 from oar_runtime.home import runtime_cache_folder
+from tests.support.commands import environment
 from tests.support.oracle import noise_image
 
 IMAGES = [noise_image(60, 90, 1), noise_image(120, 40, 2), noise_image(211, 157)]
@@ -112,6 +116,50 @@ def test_without_what_they_need_auto_takes_openvinos_graph_and_fused_is_refused(
     assert kernels.name == "openvino" and lack in kernels.reason and len(logprobs) == 8
     with pytest.raises(InputError, match=f"cannot run: .*{lack}.*--kernels auto"):
         read(folder, kernels="fused")
+
+
+def test_an_unused_rows_stale_logits_are_not_sampled(glm):
+    options = ASK | dict(speculation="mtp", draft_tokens=1, temperature=0.8, top_p=0.9, seed=1)
+    with Engine.load(glm, "openvino") as engine:
+        expected = engine.generate(prompt="Read", **options)
+        engine._device._arrays["logits"][:] = np.nan
+        assert (
+            engine.generate(prompt="Read", **options).token_ids == expected.token_ids
+            and expected.stats.drafted
+        )
+
+
+AFTER_MAIN = """
+import sys, threading
+from oar_runtime import Engine
+from tests.support.oracle import noise_image
+
+engine = Engine.load(sys.argv[1], sys.argv[2], kernels=sys.argv[3], threads=2)
+
+def read():
+    threading.main_thread().join()
+    print(len(engine.generate(noise_image(211, 157), max_new_tokens=3, loop_guard=False).token_ids))
+
+threading.Thread(target=read).start()
+"""
+
+
+@pytest.mark.parametrize(
+    "choice", [("openvino", "fused"), ("openvino", "tensorrt"), ("cpu", "auto")], ids=str
+)
+def test_a_thread_goes_on_reading_after_the_main_thread_has_ended(glm, choice):
+    env = environment() | dict(OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2")
+    command = [sys.executable, "-c", AFTER_MAIN, glm, *choice]
+    finished = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert finished.stdout == "3\n", finished.stderr
+
+
+def test_workers_that_are_dropped_unclosed_end_their_helpers():
+    helpers = Workers(4)._helpers
+    gc.collect()
+    for helper in helpers:
+        helper.join(30)
+    assert [helper.is_alive() for helper in helpers] == [False] * 3
 
 
 def test_it_takes_openvinos_threads_and_leaves_none_behind(glm):

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import signal
 from contextlib import closing
 from dataclasses import fields, replace
 
@@ -263,3 +264,19 @@ def test_a_launch_begins_only_when_the_one_before_has_ended(threads):
         for count in range(1, 51):
             step(None)
             assert (pair[0] == 2000 * count).all()
+
+
+def test_an_interrupt_leaves_no_run_half_done_and_no_helper_stuck():
+    pair, rng = np.zeros((2, 8 * WIDTH), np.float32), np.random.default_rng(0)
+    launches = [Launch(sum_of_all, None, dict(x=pair[i % 2], y=pair[1 - i % 2]), 1, 8) for i in range(20)]
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    with closing(Workers(4)) as workers:
+        step = workers.bind(launches)
+        for _ in range(200):
+            pair[:] = 0
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_PROF, rng.uniform(2e-5, 3e-4))
+                while True:
+                    step(None)
+            assert pair[0, 0] % 20 == 0 and (pair[0] == pair[0, 0]).all()
+    signal.signal(signal.SIGPROF, before)

@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,8 +77,9 @@ def spread(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
     with workers.lock, _blas().limit(limits=1):
         helpers = []
         try:
-            for _ in range(threads - 1):  # the context carries np.errstate
-                helpers.append(workers.pool.submit(contextvars.copy_context().run, _help, work, left))
+            with suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+                for _ in range(threads - 1):  # the context carries np.errstate
+                    helpers.append(workers.pool.submit(contextvars.copy_context().run, _help, work, left))
             for part in left:
                 work(part)
         finally:

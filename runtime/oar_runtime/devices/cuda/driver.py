@@ -29,8 +29,8 @@ RESTART = "Load the engine again in a new process; if it recurs, run `oar-run do
 class NoGpuError(DeviceError):
     """There is no driver or no GPU, so `auto` may fall back to the CPU."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"Cannot use CUDA: {reason}. Run `oar-run doctor`, or run with --device cpu.")
+    def __init__(self, reason: str, device: str = "cpu") -> None:
+        super().__init__(f"Cannot use CUDA: {reason}. Run `oar-run doctor`, or run with --device {device}.")
         self.reason = reason
 
 

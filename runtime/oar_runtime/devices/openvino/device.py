@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -161,7 +161,8 @@ class OpenVinoDevice(CpuDevice):
         parts = self._parts.get(self.capabilities.plain_step, [])
         for number in (self._group_of[part] for part in parts if isinstance(part, Subgraph)):
             if number not in self._models and number not in self._compiling:
-                self._compiling[number] = self._compiler.submit(self._compile, number)
+                with suppress(RuntimeError):  # a pool takes no work once the main thread has ended
+                    self._compiling[number] = self._compiler.submit(self._compile, number)
 
     def _compile(self, number: int) -> Any:
         branches = self._groups[number]

@@ -82,9 +82,8 @@ def _advance_lane(code: Code, plugin: DeltaNet, arrays: Arrays, first: Int, coun
         for i, gate in enumerate((log_decay, log_decay.exp(), gates.repeated(0).sigmoid())):
             mine.store(2 * size + i, 1, gate)
 
-    for channel in code.range(
-        0, size
-    ):  # of the values; each has a line of the matrix, which stays in registers
+    # Each channel of the values has a line of the matrix, which stays in registers.
+    for channel in code.range(0, size):
         line = code.local(size)
         for at in channels:
             line[at] = matrix[channel * size + at]

@@ -5,9 +5,12 @@ until all are done, and goes on to the next launch. So no thread waits for one t
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -51,44 +54,61 @@ def row_record(arrays: Arrays, row: Int) -> dict[str, Int]:
 
 
 class Workers:
-    """The calling thread, and helpers that sleep between calls."""
+    """The calling thread, and helpers that sleep between calls.
+
+    A `ThreadPoolExecutor` would refuse work once the main thread has ended, and Ctrl-C can leave its lock held.
+    """
 
     def __init__(self, threads: int) -> None:
-        self.threads, self._pool = threads, ThreadPoolExecutor(max(1, threads - 1), "oar-step")
+        self.threads, self._jobs = threads, SimpleQueue[Callable[[], None] | None]()
+        self._helpers = [
+            Thread(None, _help, "oar-step", [self._jobs], daemon=True) for _ in range(threads - 1)
+        ]
+        self._dismiss = weakref.finalize(self, self._jobs.put, None)
+        for helper in self._helpers:
+            helper.start()
 
     def bind(self, launches: Sequence[Launch]) -> Callable[[int | None], None]:
         """A function that runs the launches in order, on their first so many rows or else on all."""
-        work = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(jit.address(_emit_work))
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
+            jit.address(_emit_work)
+        )
         arguments = [np.array([(x.ctypes.data, len(x)) for x in each.arrays.values()]) for each in launches]
         functions = [
             (each.address(), given.ctypes.data) for each, given in zip(launches, arguments, strict=True)
         ]
-        tables: dict[int | None, np.ndarray] = {}
 
-        def take_part(
-            table: np.ndarray, counters: np.ndarray, _alive: object = (launches, arguments)
-        ) -> None:
-            work(table.ctypes.data, len(table), counters.ctypes.data)
+        @cache
+        def table(rows: int | None) -> ctypes.c_void_p:
+            counts = [min(rows or each.rows, each.rows) for each in launches]
+            tasks = [
+                each.tasks * (n if each.per_row else 1) for each, n in zip(launches, counts, strict=True)
+            ]
+            pointer = np.column_stack([functions, counts, tasks]).ctypes.data_as(ctypes.c_void_p)
+            vars(pointer)["keeps_alive"] = launches, arguments
+            return pointer
 
         def run(rows: int | None) -> None:
-            if rows not in tables:
-                counts = [min(rows or each.rows, each.rows) for each in launches]
-                tasks = [
-                    each.tasks * (n if each.per_row else 1) for each, n in zip(launches, counts, strict=True)
-                ]
-                tables[rows] = np.column_stack([functions, counts, tasks])
             # The counters are new each time, so a helper that comes late finds its own run finished.
-            job = tables[rows], np.zeros((len(launches), CACHE_LINE), np.uint8)
+            job = partial(work, table(rows), len(launches), (ctypes.c_char * (len(launches) * CACHE_LINE))())
             try:
-                for _ in range(self.threads - 1):
-                    self._pool.submit(take_part, *job)
+                for _ in self._helpers:
+                    self._jobs.put(job)
             finally:  # also after Ctrl-C, so that no helper goes on alone
-                take_part(*job)
+                job()
 
         return run
 
     def close(self) -> None:
-        self._pool.shutdown()
+        self._dismiss()
+        for helper in self._helpers:
+            helper.join()
+
+
+def _help(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    for job in iter(jobs.get, None):
+        job()
+    jobs.put(None)  # for the next helper
 
 
 def _word(builder: Any, table: Any, index: Int | int, kind: Any) -> Any:

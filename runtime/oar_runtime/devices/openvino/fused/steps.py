@@ -13,7 +13,7 @@ from oar_plugins.delta_net import DeltaNet
 from oar_plugins.dtypes import FLOATS
 from oar_plugins.fused import Matmul, NormRows
 from oar_plugins.plugin import ANY
-from oar_plugins.state import ROW, word_of
+from oar_plugins.state import ALL_MASKED, ROW, word_of
 from oar_plugins.stepping import Stage
 
 from ....artifact.program import TEMPORARY, Copy, LaunchKernel, Spec, Step, View
@@ -66,8 +66,8 @@ class FusedSteps:
         if isinstance(step, Copy):
             return partial(np.copyto, self._array(step.target), self._array(step.source))
         plugin, arrays = self._arguments(step)
-        if isinstance(plugin, Argmax):  # the other twins skip unused rows themselves
-            return partial(_on_rows, lambda rows: plugin.twin(*(x[:rows] for x in arrays.values())), live)
+        if isinstance(plugin, Argmax):
+            return partial(_argmax, plugin, live, *arrays.values())
         return partial(plugin.twin, *arrays.values())
 
     def _arguments(self, step: Step) -> tuple[Any, dict[str, np.ndarray]]:
@@ -120,3 +120,11 @@ def _check_sizes(plugin: Generated, arrays: dict[str, np.ndarray]) -> None:
 def _on_rows(run: Callable[[int | None], None], live: RowCount) -> None:
     if (rows := live()) != 0:
         run(rows)
+
+
+def _argmax(
+    plugin: Argmax, live: RowCount, logits: np.ndarray, choices: np.ndarray, logprobs: np.ndarray
+) -> None:
+    """An unused row's logits are stale. It gets no choice, so `Sample` leaves it alone."""
+    choices[:] = ALL_MASKED
+    plugin.twin(logits[: live()], choices, logprobs)

@@ -148,10 +148,8 @@ class Vector:
 
     def exp(self) -> "Vector":
         """Within two units in the last place. It is 0 below -87.7 and infinite above 88.4, and NaN stays."""
-        builder, rounder = (
-            self.builder,
-            1.5 * 2**23,
-        )  # a sum with this holds the nearest integer in its low bits
+        # A sum with `rounder` holds the nearest integer in its low bits.
+        builder, rounder = self.builder, 1.5 * 2**23
         x = self.max(-88.0)
         x = x._replaced(builder.fcmp_ordered(">", x.value, self.raw(89.0)), 89.0)
         shifted = x.fma(1 / math.log(2), rounder + 127)
