@@ -1,11 +1,13 @@
 """The fused step's kernels as LLVM compiles them for a CPU, against their twins."""
 
 import ctypes
+import gc
 import math
 import mmap
 import signal
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -266,17 +268,26 @@ def test_a_launch_begins_only_when_the_one_before_has_ended(threads):
             assert (pair[0] == 2000 * count).all()
 
 
-def test_an_interrupt_leaves_no_run_half_done_and_no_helper_stuck():
+@pytest.fixture
+def interrupt_after():
+    """Sets a timer that does what Ctrl-C does. A callback of the garbage collector would swallow its exception."""
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    gc.disable()
+    yield partial(signal.setitimer, signal.ITIMER_PROF)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, before)
+    gc.enable()
+
+
+def test_an_interrupt_leaves_no_run_half_done_and_no_helper_stuck(interrupt_after):
     pair, rng = np.zeros((2, 8 * WIDTH), np.float32), np.random.default_rng(0)
     launches = [Launch(sum_of_all, None, dict(x=pair[i % 2], y=pair[1 - i % 2]), 1, 8) for i in range(20)]
-    before = signal.signal(signal.SIGPROF, signal.default_int_handler)
     with closing(Workers(4)) as workers:
         step = workers.bind(launches)
         for _ in range(200):
             pair[:] = 0
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_PROF, rng.uniform(2e-5, 3e-4))
-                while True:
+                interrupt_after(rng.uniform(2e-5, 3e-4))
+                for _ in range(100_000):  # seconds of work, whose sums float32 holds exactly
                     step(None)
             assert pair[0, 0] % 20 == 0 and (pair[0] == pair[0, 0]).all()
-    signal.signal(signal.SIGPROF, before)
