@@ -5,6 +5,8 @@ import gc
 import math
 import mmap
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
@@ -24,6 +26,7 @@ from oar_runtime.devices.openvino.fused.steps import FusedSteps
 from oar_runtime.devices.openvino.fused.vectors import WIDTH
 from oar_runtime.devices.openvino.paged_cache import PagedPool
 from tests.support import fused_cases
+from tests.support.commands import environment
 from tests.support.delta_net_cases import WIDE, delta_net_cases, step_case
 from tests.support.fused_cases import row_case
 from tests.support.kernel_cases import TOLERANCE, UNUSED, attention_case, attention_layouts, causal
@@ -247,6 +250,33 @@ def test_a_store_rounds_as_numpy_does(dtype):
     with np.errstate(all="ignore"):
         pair = (each.astype(np.float32) for each in (apply(None, x, DTYPES[dtype]), x.astype(DTYPES[dtype])))
         np.testing.assert_array_equal(*pair)
+
+
+FRAGMENTED = """
+import ctypes, mmap
+from tests.runtime.devices.test_openvino_kernels import apply
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+apply("exp", [0])
+start = reserve(64 << 32)
+while reserve(mmap.PAGESIZE) > start:  # fills every gap above it
+    pass
+for i in range(1, 64):
+    libc.munmap(ctypes.c_void_p(start + (i << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+print(apply("sigmoid", [0])[0])
+"""
+
+
+def test_a_kernel_links_when_the_free_pages_lie_gigabytes_apart():
+    finished = subprocess.run(
+        [sys.executable, "-c", FRAGMENTED], env=environment(), capture_output=True, text=True
+    )
+    assert finished.stdout == "0.5\n", finished.stderr
 
 
 def sum_of_all(code, _, arrays, task, rows):

@@ -70,7 +70,8 @@ def _machine(name: str, features: str) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    return llvm.create_lljit_compiler(_machine(*processor()))
+    """JITLink keeps code beside its constants. The default linker aborts if it gets pages over 2 GB apart."""
+    return llvm.create_lljit_compiler(_machine(*processor()), use_jit_link=True)
 
 
 def _compile(module: Any, name: str, features: str) -> bytes:
