@@ -212,7 +212,7 @@ from oar_runtime import Engine
 from oar_runtime.devices.openvino import library
 
 library.has_bf16 = lambda: False
-with Engine.load(sys.argv[1], "openvino", kernels="tensorrt") as engine:
+with Engine.load(sys.argv[1], "openvino", kernels="tensorrt", threads=1) as engine:
     engine.generate(prompt="Read", max_new_tokens=3, speculation="mtp")
 """
 
