@@ -8,7 +8,7 @@ from ..base import Kernels
 
 
 def choose_kernels(artifact: Artifact, wanted: str) -> Kernels:
-    """`auto` takes the fused steps wherever they can run."""
+    """Chooses the fused steps or OpenVINO's. `auto` takes the fused steps wherever they can run."""
     if wanted == "tensorrt":
         return Kernels("openvino", "TensorRT's networks were asked for")
     if not (obstacle := _obstacle(artifact)):

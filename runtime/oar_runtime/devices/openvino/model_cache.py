@@ -18,14 +18,20 @@ log = logging.getLogger("oar")
 
 
 @functools.cache
+def sources() -> str:
+    """A digest of this device's source files, which shape its models and its kernels."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(repr([path.read_bytes() for path in files]).encode()).hexdigest()
+
+
+@functools.cache
 def _environment() -> str:
     """A digest of what shapes a compiled model besides the artifact: the lowering, OpenVINO and the processor."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     processor = [
         core().get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")
     ]
     limits = [os.environ.get(f"{library}_MAX_CPU_ISA") for library in ("OV_CPU", "ONEDNN", "DNNL")]
-    return hashlib.sha256(repr((sources, ov.__version__, processor, limits)).encode()).hexdigest()
+    return hashlib.sha256(repr((sources(), ov.__version__, processor, limits)).encode()).hexdigest()
 
 
 def compiled(

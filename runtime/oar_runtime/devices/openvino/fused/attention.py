@@ -24,7 +24,7 @@ LOWEST = float(np.finfo(np.float32).min)  # the peak before any key. It is finit
 
 
 def launches(plugin: Attention, arrays: Mapping[str, np.ndarray], scratch: Scratch) -> list[Launch]:
-    """The pools are those of a `PagedPool`."""
+    """The launches of one attention layer. Its keys and values are the blocks of a `PagedPool`."""
     rows, settings, parts = plugin.rows, replace(plugin, rows=1), _parts(plugin)
     arrays = dict(
         arrays,
@@ -99,12 +99,12 @@ def attend(code: Code, plugin: Attention, arrays: Arrays, task: Int, rows: Int) 
     size, group, parts = plugin.head_dim, plugin.heads // plugin.kv_heads, _parts(plugin)
     row, part, kv_head = task % rows, task // rows % parts, task // rows // parts
     record, first_head = row_record(arrays, row), row * plugin.heads + kv_head * group
-    share = record["visible"].divided_up(parts * BLOCK_SIZE).max(MIN_PART // BLOCK_SIZE) * BLOCK_SIZE
+    share = record["visible"].cdiv(parts * BLOCK_SIZE).max(MIN_PART // BLOCK_SIZE) * BLOCK_SIZE
     end = ((part + 1) * share).min(record["visible"])
 
     def cached(name: str, slot: Int) -> Array:
         """A key or a value. It prefetches the same row of the next block."""
-        start = (slot < record["shared"]).choose(record["shared_start"], record["start"])
+        start = (slot < record["shared"]).select(record["shared_start"], record["start"])
         place = _in_pool(plugin, arrays[name], start + slot, kv_head)
         for at in range(0, size, place.per_line):
             place.prefetch(plugin.kv_heads * BLOCK_SIZE * size + at)
@@ -160,7 +160,7 @@ class _Head:
             self.total[0] += weights
 
     def mix(self, key: Int, value: Array) -> None:
-        weight = self._scores.repeated(key)
+        weight = self._scores.broadcast(key)
         for i, each in enumerate(self.mixed):
             each[0] = weight.fma(value[i * WIDTH], each[0])
 
@@ -178,4 +178,4 @@ def merge(code: Code, plugin: Attention, arrays: Arrays, row: Int, _: Int) -> No
             for i, each in enumerate(mixed):
                 each[0] = weight.fma(partials[part + i * WIDTH], each[0])
         for i, each in enumerate(mixed):
-            arrays["output"][head * size + i * WIDTH] = is_used.choose(each[0] / total[0].sum(), 0.0)
+            arrays["output"][head * size + i * WIDTH] = is_used.select(each[0] / total[0].sum(), 0.0)

@@ -62,7 +62,7 @@ class Array:
             x = builder.fptrunc(x, kind)
         builder.store(shuffle(builder, x, x, range(count)), (self + at).pointer, align=1)
 
-    def repeated(self, at: Int | int) -> Vector:
+    def broadcast(self, at: Int | int) -> Vector:
         """One element, in every place."""
         return self.load(at, 1).take([0] * WIDTH)
 

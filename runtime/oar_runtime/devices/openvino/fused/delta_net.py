@@ -17,7 +17,7 @@ from .vectors import WIDTH, Int, Vector
 
 
 def launches(plugin: DeltaNet, arrays: Mapping[str, np.ndarray]) -> list[Launch]:
-    kernels = (remember, 1), (advance, plugin.value_heads)
+    kernels = (update_conv_state, 1), (advance, plugin.value_heads)
     return [Launch(kernel, replace(plugin, rows=1), arrays, plugin.rows, tasks) for kernel, tasks in kernels]
 
 
@@ -29,8 +29,8 @@ def _in_ring(plugin: DeltaNet, arrays: Arrays, seat: Int, slot: Int) -> Array:
     return arrays["ring"].row(seat, RING * plugin.convolved) + slot % RING * plugin.convolved
 
 
-def remember(code: Code, plugin: DeltaNet, arrays: Arrays, row: Int, _: Int) -> None:
-    """It also zeroes the row's output, which stays so if the row is unused."""
+def update_conv_state(code: Code, plugin: DeltaNet, arrays: Arrays, row: Int, _: Int) -> None:
+    """Writes a row to the convolution's ring. It also zeroes the output, which stays so if the row is unused."""
     record = row_record(arrays, row)
     for at in code.range(0, plugin.value_width, WIDTH):
         arrays["output"][row * plugin.value_width + at] = code.constant(0.0)
@@ -40,7 +40,7 @@ def remember(code: Code, plugin: DeltaNet, arrays: Arrays, row: Int, _: Int) -> 
 
 
 def advance(code: Code, plugin: DeltaNet, arrays: Arrays, task: Int, rows: Int) -> None:
-    """One value head. The task at a lane's first row takes all of the lane's rows, and the others do nothing."""
+    """Advances one value head's state. The task at a lane's first row takes all of its rows; the others do nothing."""
     first, head = task // plugin.value_heads, task % plugin.value_heads
     seat = row_record(arrays, first)["seat"]
 
@@ -59,7 +59,7 @@ def _advance_lane(code: Code, plugin: DeltaNet, arrays: Arrays, first: Int, coun
     matrix = arrays["matrices"].row(seat, heads * size * size) + head * size * size
     journal = arrays["journal"].row(seat, heads * STEP_ROWS * entry) + head * STEP_ROWS * entry
     mark = arrays["marks"].row(seat, heads) + head
-    accepted = (slot > mark.integer(0)).choose((slot - mark.integer(0)).min(STEP_ROWS), 0)
+    accepted = (slot > mark.integer(0)).select((slot - mark.integer(0)).min(STEP_ROWS), 0)
     mark.set_integer(0, slot)
 
     # An entry is a key, the deltas, the decay's logarithm, and here also the decay and beta.
@@ -67,7 +67,7 @@ def _advance_lane(code: Code, plugin: DeltaNet, arrays: Arrays, first: Int, coun
     for row in code.range(0, accepted):
         for at in range(0, 2 * size, WIDTH):
             replayed[row * entry + at] = journal[row * entry + at]
-        replayed.store(row * entry + 2 * size + 1, 1, journal.repeated(row * entry + 2 * size).exp())
+        replayed.store(row * entry + 2 * size + 1, 1, journal.broadcast(row * entry + 2 * size).exp())
     for row in code.range(0, count):
         key_head, mine = head // (heads // plugin.key_heads), fresh + row * entry
         targets = queries + row * size, mine, values + row * size
@@ -77,9 +77,9 @@ def _advance_lane(code: Code, plugin: DeltaNet, arrays: Arrays, first: Int, coun
         _to_length(targets[0], size, size**-0.5)
         _to_length(targets[1], size, 1.0)
         gates = _mixed(plugin, arrays, first + row) + plugin.convolved + plugin.value_width + head
-        rate, bias = (arrays["rates"].repeated(head + at) for at in (0, heads))
-        log_decay = rate.exp() * -1.0 * (gates.repeated(heads) + bias).softplus()
-        for i, gate in enumerate((log_decay, log_decay.exp(), gates.repeated(0).sigmoid())):
+        rate, bias = (arrays["rates"].broadcast(head + at) for at in (0, heads))
+        log_decay = rate.exp() * -1.0 * (gates.broadcast(heads) + bias).softplus()
+        for i, gate in enumerate((log_decay, log_decay.exp(), gates.broadcast(0).sigmoid())):
             mine.store(2 * size + i, 1, gate)
 
     # Each channel of the values has a line of the matrix, which stays in registers.
@@ -89,13 +89,13 @@ def _advance_lane(code: Code, plugin: DeltaNet, arrays: Arrays, first: Int, coun
             line[at] = matrix[channel * size + at]
         for row in code.range(0, accepted):
             _decay(line, replayed + row * entry, size)
-            _learn(line, replayed + row * entry, size, replayed.repeated(row * entry + size + channel))
+            _learn(line, replayed + row * entry, size, replayed.broadcast(row * entry + size + channel))
         for at in channels:
             matrix[channel * size + at] = line[at]
         for row in code.range(0, count):
             mine, value = fresh + row * entry, values + row * size + channel
             _decay(line, mine, size)
-            delta = mine.repeated(2 * size + 2) * (value.repeated(0) - dot(line, mine, size).sum())
+            delta = mine.broadcast(2 * size + 2) * (value.broadcast(0) - dot(line, mine, size).sum())
             _learn(line, mine, size, delta)
             mine.store(size + channel, 1, delta)
             value.store(0, 1, dot(line, queries + row * size, size).sum())  # the answer takes its place
@@ -117,7 +117,7 @@ def _convolve(
         total = code.constant(0.0)
         for tap in range(plugin.taps):
             source = slot + (tap + 1 - plugin.taps)
-            x = (source > -1).choose(_in_ring(plugin, arrays, seat, source)[channel + at], 0.0)
+            x = (source > -1).select(_in_ring(plugin, arrays, seat, source)[channel + at], 0.0)
             total = arrays["taps"][tap * plugin.convolved + channel + at].fma(x, total)
         target[at] = total.silu()
 
@@ -130,7 +130,7 @@ def _to_length(x: Array, size: int, length: float) -> None:
 
 def _decay(line: Array, entry: Array, size: int) -> None:
     for at in range(0, size, WIDTH):
-        line[at] *= entry.repeated(2 * size + 1)
+        line[at] *= entry.broadcast(2 * size + 1)
 
 
 def _learn(line: Array, key: Array, size: int, delta: Vector) -> None:

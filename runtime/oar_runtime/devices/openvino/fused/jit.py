@@ -1,11 +1,9 @@
 """Compiles generated code for this processor through LLVM, keeps it in the model cache, and links it."""
 
 import functools
-import hashlib
 import threading
 import uuid
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -46,19 +44,12 @@ def address(emit: Callable[..., None], *settings: Hashable) -> int:
 
 def _library(emit: Callable[..., None], settings: tuple[Hashable, ...], target: tuple[str, str]) -> Any:
     names = [getattr(each, "__qualname__", each) for each in (emit, *settings)]
-    path = model_cache.path_for((names, target, llvmlite.__version__, _sources()), "llvm-0")
+    path = model_cache.path_for((names, target, llvmlite.__version__, model_cache.sources()), "llvm-0")
     if (code := model_cache.read(path)) is None:
         emit(module := ir.Module(), *settings)
         model_cache.write(path, code := _compile(module, *target))
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
     return library.link(_linker(), uuid.uuid4().hex)
-
-
-@functools.cache
-def _sources() -> str:
-    return hashlib.sha256(
-        b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-    ).hexdigest()
 
 
 def _machine(name: str, features: str) -> Any:
@@ -70,7 +61,7 @@ def _machine(name: str, features: str) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    """JITLink keeps code beside its constants. The default linker aborts if it gets pages over 2 GB apart."""
+    """The process's linker. JITLink keeps code beside its constants; the default aborts if they lie 2 GB apart."""
     return llvm.create_lljit_compiler(_machine(*processor()), use_jit_link=True)
 
 

@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 def launches(
     plugin: Matmul, arrays: Mapping[str, np.ndarray], scratch: Scratch, threads: int
 ) -> list[Launch]:
-    """The norm, if there is one, is a launch of its own."""
+    """The launches of one matmul: its norm, if it has one, and then the product."""
     before, arrays = [], dict(arrays)
     if plugin.normed:
         given = {name: arrays.pop(name) for name in ("x", *_NORM_ARRAYS) if name in arrays}
@@ -54,7 +54,7 @@ def launches(
 
 
 def _tiling(plugin: Matmul, threads: int) -> Tiling:
-    """Tasks are as few as give every thread an equal share, since each starts with nothing prefetched."""
+    """Cuts a matmul into the fewest tasks that the threads share equally, since each starts unprefetched."""
     rows, unit = 1 if plugin.rows == 1 else TILE_ROWS, CACHE_LINE if plugin.quantized else WIDTH
     plugin = replace(plugin, rows=-(-plugin.rows // rows) * rows)
     tasks = threads * -(-plugin.outputs * plugin.rows * (1 + plugin.gated) // (threads * TASK_SUMS))
@@ -102,7 +102,7 @@ def _dot_products(
 
     The passes over a block share the prefetching of the next, so that memory is busy all the time.
     """
-    inputs, passes = tiling.plugin.inputs, rows.divided_up(tiling.rows)
+    inputs, passes = tiling.plugin.inputs, rows.cdiv(tiling.rows)
     block = tiling.vectors if tiling.rows == 1 else BLOCK_CHANNELS
     for first in code.range(0, channels, block):
         for number in code.range(0, passes):
@@ -140,7 +140,7 @@ def _int8_sums(
     """The sums for an int8 weight, which is [in, out]. A few of its rows at a time are added to all of them."""
     plugin, span = tiling.plugin, tiling.vectors * WIDTH
     stride = (plugin.outputs + plugin.padding) * (1 + plugin.gated)
-    for place in code.range(0, rows.divided_up(tiling.rows) * tiling.rows * tiling.channels, WIDTH):
+    for place in code.range(0, rows.cdiv(tiling.rows) * tiling.rows * tiling.channels, WIDTH):
         totals[place] = code.constant(0.0)
     for depth in code.range(0, plugin.inputs, DEPTH):
         for row in code.range(0, rows, tiling.rows):
@@ -153,7 +153,7 @@ def _int8_sums(
                     codes = weight + (depth + k) * stride + start
                     codes.prefetch(DEPTH * stride)
                     weights = [codes.load(at, count) for at, count in pieces(size)]
-                    pairs = itertools.product([each.repeated(k) for each in xs], weights)
+                    pairs = itertools.product([each.broadcast(k) for each in xs], weights)
                     tile = [a.fma(b, total) for (a, b), total in zip(pairs, tile, strict=True)]
                 for place, total in zip(places, tile, strict=True):
                     place[0] = total

@@ -78,7 +78,7 @@ class FusedSteps:
         }
 
     def _live_rows(self, first: Step) -> RowCount:
-        """`Stage` puts the rows that hold a token first, and no result of the others is used."""
+        """Counts the rows that hold a token. `Stage` puts them first, and no result of the others is used."""
         if not (isinstance(first, LaunchKernel) and type(first.plugin) is Stage):
             return lambda: None
         visible = self._arguments(first)[1]["rows"][:, word_of(ROW, "visible")]
@@ -91,7 +91,7 @@ class FusedSteps:
         return self._device_array(view)
 
     def _scratch(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """It starts at a cache line, since a vector that lies across two takes twice as long to load."""
+        """A float32 array that starts at a cache line, since a vector across two is slower to load."""
         if (name, shape) not in self._arrays:
             memory = np.zeros(math.prod(shape) + CACHE_LINE // 4, np.float32)
             start = -memory.ctypes.data % CACHE_LINE // 4
@@ -104,7 +104,7 @@ def _is_generated(step: Step) -> bool:
 
 
 def _check_sizes(plugin: Generated, arrays: dict[str, np.ndarray]) -> None:
-    """Generated code does not check its bounds, as NumPy and OpenVINO do."""
+    """Refuses an array that is too small for its kernel, since generated code checks no bounds."""
     for param in (param for param in plugin.params if param.name in arrays):
         array, (rows, *shape) = arrays[param.name], param.shape
         if param.name in ("keys", "values"):
@@ -125,6 +125,6 @@ def _on_rows(run: Callable[[int | None], None], live: RowCount) -> None:
 def _argmax(
     plugin: Argmax, live: RowCount, logits: np.ndarray, choices: np.ndarray, logprobs: np.ndarray
 ) -> None:
-    """An unused row's logits are stale. It gets no choice, so `Sample` leaves it alone."""
+    """Runs `Argmax` on the live rows. The others' logits are stale, so they get no choice for `Sample` to redraw."""
     choices[:] = ALL_MASKED
     plugin.twin(logits[: live()], choices, logprobs)

@@ -41,11 +41,15 @@ def _operator(instruction: str, *leading: str) -> Callable[[Any, Any], Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Int:
-    """A 64-bit integer, or the truth of a comparison. Division, `min` and `max` take it as unsigned."""
+class _Value:
+    """A value in LLVM's IR, with the builder that emits operations on it."""
 
     builder: Any
     value: Any
+
+
+class Int(_Value):
+    """A 64-bit integer, or the truth of a comparison. Division, `min` and `max` take it as unsigned."""
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("mul")
@@ -63,7 +67,7 @@ class Int:
     def __invert__(self) -> "Int":
         return Int(self.builder, self.builder.not_(self.value))
 
-    def divided_up(self, divisor: int) -> "Int":
+    def cdiv(self, divisor: int) -> "Int":
         return (self + (divisor - 1)) // divisor
 
     def max(self, other: "Int | int") -> "Int":
@@ -72,19 +76,15 @@ class Int:
     def min(self, other: "Int | int") -> "Int":
         return Int(self.builder, call(self.builder, "llvm.umin.i64", I64, self.value, self.raw(other)))
 
-    def choose(self, if_true: Any, if_false: Any) -> Any:
+    def select(self, if_true: Any, if_false: Any) -> Any:
         """One of two integers or vectors."""
         return type(if_true)(
             self.builder, self.builder.select(self.value, if_true.value, if_true.raw(if_false))
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Vector:
+class Vector(_Value):
     """Sixteen float32 values. A number stands for a vector that repeats it, and a list for its elements."""
-
-    builder: Any
-    value: Any
 
     __add__ = __radd__ = _operator("fadd")
     __mul__ = __rmul__ = _operator("fmul")
@@ -140,14 +140,14 @@ class Vector:
         return self.reduce(Vector.__add__)
 
     def polynomial(self, coefficients: Sequence[float]) -> "Vector":
-        """The highest power's coefficient comes first."""
+        """A polynomial of each element, by Horner's rule. The highest power's coefficient comes first."""
         result = Vector(self.builder, self.raw(coefficients[0]))
         for coefficient in coefficients[1:]:
             result = result.fma(self, coefficient)
         return result
 
     def exp(self) -> "Vector":
-        """Within two units in the last place. It is 0 below -87.7 and infinite above 88.4, and NaN stays."""
+        """The exponential, within 2 ulp. It is 0 below -87.7 and infinite above 88.4, and NaN stays."""
         # A sum with `rounder` holds the nearest integer in its low bits.
         builder, rounder = self.builder, 1.5 * 2**23
         x = self.max(-88.0)
@@ -165,13 +165,13 @@ class Vector:
         return self * self.sigmoid()
 
     def softplus(self) -> "Vector":
-        """The logarithm is by the series of 2 atanh(s), whose s is at most a third."""
+        """log(1 + exp(x)). The logarithm is by the series of 2 atanh(s), whose s is at most a third."""
         power = (abs(self) * -1.0).exp()
         s = power / (power + 2.0)
         return s.fma((s * s).polynomial([2 / n for n in range(15, 0, -2)]), self.max(0.0))
 
     def gelu(self) -> "Vector":
-        """By Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7."""
+        """The exact GELU, by Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7."""
         t = 1.0 / abs(self).fma(0.3275911 / math.sqrt(2), 1.0)
         series = t.polynomial([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0])
         return self.max(0.0) - abs(self) * series * (self * self * -0.5).exp() * 0.5
